@@ -1,0 +1,1 @@
+//! A tool-using agent loop on the Anthropic Messages API.

@@ -1,0 +1,1 @@
+//! Wire types, validation and cache accounting for the Anthropic Messages API.

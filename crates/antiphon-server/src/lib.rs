@@ -1,0 +1,1 @@
+//! A server for the Anthropic Messages API, as an axum Router.
