@@ -1,3 +1,41 @@
-//! The `antiphon` command.
+//! The `antiphon` command. Each subcommand is a module with its own `Args` and `run`.
 
-fn main() {}
+mod serve;
+
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::Parser;
+
+/// The Anthropic Messages API, both ends.
+#[derive(Parser)]
+#[command(name = "antiphon", version)]
+enum Command {
+    /// Serve the Messages API from a local model or a script
+    Serve(Box<serve::Args>),
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Serve(args) => block_on(serve::run(*args))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn main() -> ExitCode {
+    Command::parse().run().unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Runs an async command. The others start no runtime.
+fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
+    let outcome = runtime.block_on(command);
+    // Blocking work that the command abandoned, such as a download, must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
