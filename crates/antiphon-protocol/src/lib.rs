@@ -14,17 +14,28 @@
 //! # Ok::<(), serde_json::Error>(())
 //! ```
 //!
-//! The `server` feature adds what only the answering end needs.
+//! The `server` feature adds what only the answering end needs: validation (`Body`), prompt cache
+//! accounting (`Ledger`) and the writing of replies (`EventWriter`).
 
 mod accumulator;
+#[cfg(feature = "server")]
+mod cache;
+mod models;
 mod partial_json;
 #[cfg(feature = "server")]
 pub mod signature;
+#[cfg(feature = "server")]
+mod validate;
 mod wire;
 #[cfg(feature = "server")]
 mod writer;
 
 pub use accumulator::{Accumulator, StreamError};
+#[cfg(feature = "server")]
+pub use cache::{CacheKeys, CachePlan, Difference, Estimate, Ledger, Mark, Tier};
+pub use models::{ClaudeModel, Feature, ModelTable, ModelTableError, Prices};
+#[cfg(feature = "server")]
+pub use validate::{Betas, Body, Context, Endpoint, Rules, Validated};
 pub use wire::block::{
     Block, CacheControl, Document, Image, RedactedThinking, SearchResult, Source, Text, ThinkingBlock,
     ToolReference, ToolResult, ToolUse, Ttl,

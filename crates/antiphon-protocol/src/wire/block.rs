@@ -319,6 +319,16 @@ impl Block {
         }
     }
 
+    /// The blocks directly inside a tool result, search result or document.
+    pub fn children(&self) -> &[Block] {
+        match self {
+            Self::ToolResult(ToolResult { content: Some(content), .. })
+            | Self::SearchResult(SearchResult { content, .. })
+            | Self::Document(Document { source: Source::Content { content, .. }, .. }) => content,
+            _ => &[],
+        }
+    }
+
     /// Whether the API allows a cache marker here.
     pub fn is_markable(&self) -> bool {
         match self {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use crate::{Block, CacheControl, Content, Extra, Message, Tool, ToolChoice, Ttl};
+use crate::{Block, CacheControl, Content, Document, Extra, Message, SearchResult, Tool, ToolChoice, Ttl};
 
 record! {
     /// A request for a message, or for its token count. The fields of betas are in `extra`.
@@ -243,6 +243,28 @@ impl Request {
         }))
     }
 
+    /// Like [`Self::blocks`], with the blocks inside each one following it under its position.
+    pub fn nested_blocks(&self) -> impl Iterator<Item = (Position, &Block)> {
+        let mut top = self.blocks();
+        let mut inner: Vec<(Position, &Block)> = Vec::new();
+        std::iter::from_fn(move || {
+            let (position, block) = inner.pop().or_else(|| top.next())?;
+            inner.extend(block.children().iter().rev().map(|child| (position, child)));
+            Some((position, block))
+        })
+    }
+
+    /// Whether any document or search result asks to be cited.
+    pub fn asks_for_citations(&self) -> bool {
+        self.nested_blocks().any(|(_, block)| match block {
+            Block::Document(Document { citations, .. })
+            | Block::SearchResult(SearchResult { citations, .. }) => {
+                citations.as_ref().is_some_and(|citations| citations["enabled"] == true)
+            }
+            _ => false,
+        })
+    }
+
     /// The cache markers in order, with the top-level one placed on the last block that can take it.
     pub fn markers(&self) -> Vec<(Position, Ttl)> {
         let tools =
@@ -258,7 +280,7 @@ impl Request {
         markers
     }
 
-    pub(crate) fn last_markable(&self) -> Option<Position> {
+    fn last_markable(&self) -> Option<Position> {
         let block = self.blocks().rfind(|(_, block)| block.is_markable()).map(|(position, _)| position);
         block.or_else(|| self.tools().iter().rposition(|tool| !tool.is_deferred()).map(Position::Tool))
     }
