@@ -2,6 +2,7 @@
 
 mod error;
 mod llama;
+pub mod source;
 
 pub use error::Error;
 

@@ -1,5 +1,6 @@
 //! The `antiphon` command. Each subcommand is a module with its own `Args` and `run`.
 
+mod pull;
 mod serve;
 
 use std::process::ExitCode;
@@ -13,12 +14,15 @@ use clap::Parser;
 enum Command {
     /// Serve the Messages API from a local model or a script
     Serve(Box<serve::Args>),
+    /// Download and convert a model, and print the path of its GGUF file
+    Pull(pull::Args),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Serve(args) => block_on(serve::run(*args))?,
+            Self::Pull(args) => pull::run(&args)?,
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -4,6 +4,8 @@
 //! writer and the quantiser have no safe wrapper.
 #![allow(unsafe_code)]
 
+pub(crate) mod gguf;
+mod quantize;
 mod weights;
 
 use std::cell::RefCell;
@@ -13,6 +15,7 @@ use std::sync::Once;
 
 use llama_cpp_sys_2 as sys;
 
+pub(crate) use quantize::Quantisation;
 pub(crate) use weights::Weights;
 
 use crate::error::{Doing, Error};
