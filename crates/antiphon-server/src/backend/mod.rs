@@ -1,0 +1,83 @@
+//! What answers a request once it is valid.
+//!
+//! A backend knows nothing of HTTP, events or cache accounting. It sizes a prompt, and then yields the
+//! reply in pieces.
+
+use std::sync::Arc;
+
+use antiphon_protocol::{ApiError, Piece, Position, Request, Stop};
+use axum::Router;
+use futures_util::stream::BoxStream;
+
+use crate::{Model, Refusal};
+
+/// Serves one or more models.
+pub trait Backend: Send + Sync + 'static {
+    /// The models on offer. The first is the default: it answers to the server's aliases, and to any
+    /// `claude-*` id that no other claims.
+    fn models(&self) -> Vec<Model>;
+
+    /// Renders a valid request for one of the models, or refuses what that model cannot honour.
+    ///
+    /// This may block, but never waits for generation. It also serves `count_tokens`, whose requests have
+    /// no `max_tokens`. The server itself refuses a prompt that exceeds the model's window.
+    fn prepare(&self, request: &Request, model: &Model) -> Result<Box<dyn Prompt>, ApiError>;
+
+    /// Adds routes or layers of the backend's own. They sit behind the server's guards.
+    fn extend(&self, api: Router) -> Router {
+        api
+    }
+
+    /// Saves what should outlive the process. Called once, after the last reply, and may block.
+    fn shutdown(&self) {}
+}
+
+/// A rendered request.
+pub trait Prompt: Send {
+    /// The size of the whole prompt.
+    fn tokens(&self) -> u64;
+
+    /// The size of the prefix that ends with a tool or block of the request.
+    fn tokens_through(&self, position: Position) -> u64;
+
+    /// Queues the work without blocking. When the queue is full it fails with
+    /// `ApiError::overloaded(..).into()`, which is a 529 with `retry-after`.
+    ///
+    /// With `max_tokens: 0` the prompt is computed, and the reply stops at once with `max_tokens`.
+    fn start(self: Box<Self>, job: Job) -> Result<Steps, Refusal>;
+}
+
+/// What a backend needs to know beyond the request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    /// Nothing that is computed for one workspace may be reused for another.
+    pub workspace: Arc<str>,
+    /// The sizes of the prefixes that the request marked for caching, shortest first.
+    pub marked: Vec<u64>,
+}
+
+/// A reply as it is made: `Started`, any number of pieces, then `Finished`; or an error at any point.
+///
+/// Dropping the stream must cancel the work. It is polled only as fast as the caller reads.
+pub type Steps = BoxStream<'static, Result<Step, ApiError>>;
+
+/// One item of [`Steps`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// The request has left the queue.
+    Started {
+        /// How many tokens of the prompt are not computed again. `usage` never claims to have read more.
+        reused: u64,
+    },
+    /// More of the reply.
+    Piece(Piece),
+    /// The reply is complete.
+    Finished {
+        /// Why it ended.
+        stop: Stop,
+        /// Its size, with its thinking.
+        output_tokens: u64,
+    },
+    /// Breaks the connection, as a failing network would. This is for testing clients.
+    Cut,
+}
