@@ -1,9 +1,34 @@
-//! A server for the Anthropic Messages API, as an axum Router.
-#![allow(dead_code)]
+//! A server for the Anthropic Messages API, as an axum `Router`.
+//!
+//! A request goes one way: guard, route, validate, [`backend`], event writer, and then out as
+//! server-sent events or folded into one message.
+//!
+//! ```no_run
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> std::io::Result<()> {
+//! let server = antiphon_server::Script::new().says("Hello.").into_server().api_key("secret");
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:8787").await?;
+//! server.serve(listener, std::future::pending()).await
+//! # }
+//! ```
+//!
+//! To test an application, start with [`Script`]. The `local` feature adds the backend that runs
+//! open-weight models, and only it compiles llama.cpp.
 
+mod access;
 pub mod backend;
+mod body;
+mod catalog;
+mod generation;
+mod intake;
+mod listen;
+mod log;
 mod model;
 mod refusal;
+mod routes;
+mod server;
 
+pub use backend::script::{Received, Reply, Script, ScriptError, ScriptServer};
 pub use model::{Abilities, Model};
 pub use refusal::Refusal;
+pub use server::{Server, check_exposure};

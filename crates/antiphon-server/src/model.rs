@@ -1,6 +1,6 @@
 //! A model as the server sees it: its names, its limits and the rules that its requests must meet.
 
-use antiphon_protocol::ModelInfo;
+use antiphon_protocol::{ClaudeModel, ModelInfo, Rules};
 use serde_json::{Value, json};
 
 /// A model that a backend offers.
@@ -9,6 +9,15 @@ pub struct Model {
     pub(crate) info: ModelInfo,
     pub(crate) aliases: Vec<String>,
     pub(crate) window: u64,
+    judge: Judge,
+}
+
+/// The owned form of [`Rules`].
+#[derive(Clone, Debug)]
+enum Judge {
+    Local,
+    General,
+    Claude(Box<ClaudeModel>),
 }
 
 /// What an open-weight model can do beyond text, tools and structured output.
@@ -24,28 +33,42 @@ impl Model {
     /// A model that is judged by its own abilities, so that prefill, sampling and forced tools are all
     /// accepted. `window` is the context that is really served.
     pub fn open_weight(id: impl Into<String>, window: u64, abilities: Abilities) -> Self {
-        let id = id.into();
-        let name = id.rsplit('/').next().unwrap_or(&id);
-        let info = ModelInfo {
-            max_input_tokens: Some(window),
-            max_tokens: Some(window),
-            capabilities: Some(abilities.capabilities()),
-            // The API's value for a release date that is not known.
-            ..ModelInfo::new(&id, name, "1970-01-01T00:00:00Z")
-        };
-        Self { info, aliases: Vec::new(), window }
+        let mut model = Self::new(&id.into(), window, window, Judge::Local);
+        model.info.capabilities = Some(abilities.capabilities());
+        model
     }
 
-    /// Adds a name that the model answers to.
-    #[must_use]
-    pub fn alias(mut self, name: impl Into<String>) -> Self {
-        self.aliases.push(name.into());
-        self
+    /// A stand-in for a Claude model, with its names, limits and rules.
+    pub(crate) fn claude(model: &ClaudeModel) -> Self {
+        let judge = Judge::Claude(Box::new(model.clone()));
+        let unnamed = Self::new(&model.id, model.context_window, model.max_output_tokens, judge);
+        Self { aliases: model.aliases.clone(), ..unnamed }
+    }
+
+    /// A stand-in for any Claude model, with the rules that they all share.
+    pub(crate) fn any_claude(id: &str) -> Self {
+        Self::new(id, 1_000_000, 128_000, Judge::General)
+    }
+
+    fn new(id: &str, window: u64, max_tokens: u64, judge: Judge) -> Self {
+        let name = id.rsplit('/').next().unwrap_or(id);
+        // The epoch is the API's value for a release date that is not known.
+        let info = ModelInfo::new(id, name, "1970-01-01T00:00:00Z");
+        let info = ModelInfo { max_input_tokens: Some(window), max_tokens: Some(max_tokens), ..info };
+        Self { info, aliases: Vec::new(), window, judge }
     }
 
     /// The name that replies carry.
     pub fn id(&self) -> &str {
         &self.info.id
+    }
+
+    pub(crate) fn rules(&self) -> Rules<'_> {
+        match &self.judge {
+            Judge::Local => Rules::Local,
+            Judge::General => Rules::General,
+            Judge::Claude(model) => Rules::Claude(model),
+        }
     }
 }
 

@@ -3,6 +3,8 @@
 //! A backend knows nothing of HTTP, events or cache accounting. It sizes a prompt, and then yields the
 //! reply in pieces.
 
+pub(crate) mod script;
+
 use std::sync::Arc;
 
 use antiphon_protocol::{ApiError, Piece, Position, Request, Stop};

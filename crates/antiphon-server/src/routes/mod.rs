@@ -1,0 +1,84 @@
+//! The routes, and the layers that a request passes on its way to them: log, guard, decompression.
+
+mod messages;
+mod models;
+
+use std::sync::Arc;
+
+use antiphon_protocol::{ApiError, ApiVersion, Betas};
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::json;
+use tower_http::decompression::RequestDecompressionLayer;
+
+use crate::log::Log;
+use crate::{Refusal, Server, body};
+
+pub(crate) fn router(server: Arc<Server>) -> Router {
+    let api = Router::new()
+        .route("/v1/messages", post(messages::create))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*id}", get(models::retrieve))
+        .with_state(server.clone());
+    let api = server.catalog.backend().extend(api);
+    api.fallback(async || Refusal::from(ApiError::not_found("Not found")))
+        .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
+        .layer(from_fn_with_state(server, guard))
+        // Added after the guard, so that a load balancer needs no key.
+        .route("/health", get(async || Json(json!({"status": "ok"}))))
+        .method_not_allowed_fallback(async |method: Method| {
+            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("Method {method} is not allowed here"))
+        })
+        .layer(from_fn(observe))
+}
+
+/// Gives a request its id and its log line, and a refusal its envelope.
+async fn observe(mut request: Request, next: Next) -> Response {
+    let log = Log::open(request.method().clone(), request.uri().clone());
+    request.extensions_mut().insert(log.clone());
+    let mut response = next.run(request).await;
+    if let Some(refusal) = response.extensions_mut().remove::<Refusal>() {
+        log.note(|facts| facts.error = Some(refusal.error.clone()));
+        response = refusal.complete(response, log.request_id());
+    }
+    log.note(|facts| facts.status = Some(response.status()));
+    if let Ok(id) = HeaderValue::from_str(log.request_id()) {
+        response.headers_mut().insert("request-id", id);
+    }
+    response
+}
+
+/// Refuses what the headers alone condemn, before any of the body is read.
+async fn guard(
+    State(server): State<Arc<Server>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let workspace = server.access.admit(request.headers())?;
+    body::check_declared_length(request.headers())?;
+    request.extensions_mut().insert(workspace);
+    Ok(next.run(request).await)
+}
+
+/// The headers that say which API the caller speaks. Every `/v1` route requires a version.
+struct Dialect {
+    version: ApiVersion,
+    betas: Betas,
+}
+
+impl<S: Sync> FromRequestParts<S> for Dialect {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
+        let values =
+            |name| parts.headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes()));
+        let version = ApiVersion::from_header(values("anthropic-version").next().as_deref())?;
+        Ok(Self { version, betas: values("anthropic-beta").collect() })
+    }
+}

@@ -1,0 +1,11 @@
+//! The server through real sockets, on a backend that each test drives by hand, and on scripts.
+#![allow(clippy::unwrap_used, reason = "helpers of tests fail as tests do")]
+
+mod caching;
+mod fake;
+mod guards;
+mod http;
+mod lifecycle;
+mod messages;
+mod models;
+mod script;

@@ -1,0 +1,198 @@
+//! The settings of `serve`. One struct is both the flags and the file's `[serve]` table, and every field
+//! is optional, so that a default never hides a value from the file.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use clap::builder::BoolishValueParser;
+use serde::{Deserialize, Deserializer};
+
+const LOCAL: &str = "Local model";
+
+/// Flags come first, then `ANTIPHON_*` variables, then the config file, then defaults.
+#[derive(clap::Args, Default, Deserialize)]
+#[cfg_attr(test, derive(Debug, PartialEq))]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Config {
+    /// A GGUF file, a folder of safetensors, or a Hugging Face repository with an optional :QUANT
+    /// [default: HuggingFaceTB/SmolLM2-1.7B-Instruct]
+    #[arg(long, env = "ANTIPHON_MODEL", value_name = "SPEC")]
+    pub model: Option<String>,
+    /// Play the replies in this JSON file instead of running a model
+    #[arg(long, env = "ANTIPHON_SCRIPT", value_name = "FILE")]
+    pub script: Option<PathBuf>,
+    /// Another name for the model; may be repeated
+    #[arg(long, env = "ANTIPHON_ALIAS", value_name = "NAME", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub alias: Option<Vec<String>>,
+    /// The address to listen on; any but loopback needs --api-key [default: 127.0.0.1]
+    #[arg(long, env = "ANTIPHON_HOST")]
+    pub host: Option<String>,
+    /// The port to listen on; 0 picks a free one [default: 8787]
+    #[arg(long, env = "ANTIPHON_PORT", value_name = "N")]
+    pub port: Option<u16>,
+    /// A key that callers must send; may be repeated
+    #[arg(long, env = "ANTIPHON_API_KEY", value_name = "KEY", value_delimiter = ',', hide_env_values = true)]
+    #[serde(deserialize_with = "one_or_many")]
+    pub api_key: Option<Vec<String>>,
+    /// Where the disk cache is kept [default: antiphon in the user's data folder]
+    #[arg(long, env = "ANTIPHON_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// A TOML file that extends the table of Claude models, whose rules a script applies
+    #[arg(long, env = "ANTIPHON_MODEL_TABLE", value_name = "FILE")]
+    pub model_table: Option<PathBuf>,
+
+    /// The window in tokens [default: what fits the model and this machine]
+    #[arg(long, env = "ANTIPHON_CONTEXT", value_name = "N", help_heading = LOCAL)]
+    pub context: Option<NonZeroUsize>,
+    /// Threads for tensor work [default: one for each physical core]
+    #[arg(long, env = "ANTIPHON_THREADS", value_name = "N", help_heading = LOCAL)]
+    pub threads: Option<NonZeroUsize>,
+    /// A Jinja file to use instead of the model's own chat template
+    #[arg(long, env = "ANTIPHON_CHAT_TEMPLATE", value_name = "FILE", help_heading = LOCAL)]
+    pub chat_template: Option<PathBuf>,
+    /// The temperature of a request that gives none
+    #[arg(long, env = "ANTIPHON_TEMPERATURE", value_name = "X", help_heading = LOCAL)]
+    pub temperature: Option<f32>,
+    /// The top_p of a request that gives none
+    #[arg(long, env = "ANTIPHON_TOP_P", value_name = "X", help_heading = LOCAL)]
+    pub top_p: Option<f32>,
+    /// The top_k of a request that gives none; 0 keeps every token
+    #[arg(long, env = "ANTIPHON_TOP_K", value_name = "N", help_heading = LOCAL)]
+    pub top_k: Option<usize>,
+    /// How many requests run at once [default: 8]
+    #[arg(long, env = "ANTIPHON_PARALLEL", value_name = "N", help_heading = LOCAL)]
+    pub parallel: Option<NonZeroUsize>,
+    /// How many more may wait before the answer is 529 [default: 256]
+    #[arg(long, env = "ANTIPHON_QUEUE", value_name = "N", help_heading = LOCAL)]
+    pub queue: Option<usize>,
+    /// Memory for prefixes that no longer fit the context [default: an eighth of it, at most 8192]
+    #[arg(long, env = "ANTIPHON_RAM_CACHE_MIB", value_name = "N", help_heading = LOCAL)]
+    pub ram_cache_mib: Option<u64>,
+    /// Whether marked prefixes are kept on disk [default: on]
+    #[arg(long, env = "ANTIPHON_DISK_CACHE", value_name = "on|off", help_heading = LOCAL)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub disk_cache: Option<bool>,
+    /// The most that the disk cache may take [default: 4096]
+    #[arg(long, env = "ANTIPHON_DISK_CACHE_MIB", value_name = "N", help_heading = LOCAL)]
+    pub disk_cache_mib: Option<u64>,
+    /// Whether tokens are guessed from the prompt and verified several at a time [default: on]
+    #[arg(long, env = "ANTIPHON_DRAFTS", value_name = "on|off", help_heading = LOCAL)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub drafts: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    serve: Config,
+}
+
+impl Config {
+    /// Fills the gaps from the named file, or else from the user's own if there is one.
+    pub fn with_file(self, named: Option<PathBuf>) -> anyhow::Result<Self> {
+        let own = || Some(dirs::config_dir()?.join("antiphon/config.toml")).filter(|path| path.exists());
+        let config = match named.or_else(own) {
+            Some(path) => {
+                let file = Self::parse(&read(&path)?).with_context(|| path.display().to_string())?;
+                self.over(file.relative_to(path.parent().unwrap_or(&path)))
+            }
+            None => self,
+        };
+        config.check()?;
+        Ok(config)
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        // The error's own display quotes the line, which may hold a key.
+        let file: File = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            anyhow!("line {}: {}", before.split('\n').count(), error.message().trim_end())
+        })?;
+        Ok(file.serve)
+    }
+
+    /// A path in a file means the same wherever the server is started.
+    fn relative_to(mut self, folder: &Path) -> Self {
+        for path in [&mut self.script, &mut self.data_dir, &mut self.model_table, &mut self.chat_template] {
+            *path = path.take().map(|path| folder.join(path));
+        }
+        if let Some(spec) = &mut self.model {
+            // Anything else is the name of a repository.
+            let without_quant = spec.rsplit_once(':').map_or(spec.as_str(), |(name, _)| name);
+            if folder.join(without_quant).exists() {
+                *spec = folder.join(&spec).to_string_lossy().into_owned();
+            }
+        }
+        self
+    }
+
+    fn over(self, file: Self) -> Self {
+        // The backend is one choice, so `--script` displaces the file's `model`.
+        let (model, script) = match (self.model, self.script) {
+            (None, None) => (file.model, file.script),
+            chosen => chosen,
+        };
+        Self {
+            model,
+            script,
+            alias: self.alias.or(file.alias),
+            host: self.host.or(file.host),
+            port: self.port.or(file.port),
+            api_key: self.api_key.or(file.api_key),
+            data_dir: self.data_dir.or(file.data_dir),
+            model_table: self.model_table.or(file.model_table),
+            context: self.context.or(file.context),
+            threads: self.threads.or(file.threads),
+            chat_template: self.chat_template.or(file.chat_template),
+            temperature: self.temperature.or(file.temperature),
+            top_p: self.top_p.or(file.top_p),
+            top_k: self.top_k.or(file.top_k),
+            parallel: self.parallel.or(file.parallel),
+            queue: self.queue.or(file.queue),
+            ram_cache_mib: self.ram_cache_mib.or(file.ram_cache_mib),
+            disk_cache: self.disk_cache.or(file.disk_cache),
+            disk_cache_mib: self.disk_cache_mib.or(file.disk_cache_mib),
+            drafts: self.drafts.or(file.drafts),
+        }
+    }
+
+    fn check(&self) -> anyhow::Result<()> {
+        ensure!(self.model.is_none() || self.script.is_none(), "give either a model or a script, not both");
+        let fits_a_header = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            self.api_key.iter().flatten().all(fits_a_header),
+            "api-key: a key is one or more ASCII characters, without spaces or line breaks"
+        );
+        ensure!(
+            self.temperature.is_none_or(|it| (0.0..=2.0).contains(&it)),
+            "temperature: must be from 0 to 2"
+        );
+        ensure!(self.top_p.is_none_or(|it| (0.0..=1.0).contains(&it)), "top-p: must be from 0 to 1");
+        Ok(())
+    }
+}
+
+/// The text of a file that a setting names.
+pub fn read(path: &Path) -> anyhow::Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string or an array of strings")]
+    enum Strings {
+        One(String),
+        Many(Vec<String>),
+    }
+    Ok(Some(match Strings::deserialize(deserializer)? {
+        Strings::One(one) => vec![one],
+        Strings::Many(many) => many,
+    }))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,65 @@
+use clap::{Args, Command, FromArgMatches};
+
+use super::*;
+
+fn command() -> Command {
+    Config::augment_args(Command::new("serve"))
+}
+
+fn flags(line: &str) -> Config {
+    let command = command().mut_args(|arg| arg.env(None)).no_binary_name(true);
+    Config::from_arg_matches(&command.try_get_matches_from(line.split_whitespace()).unwrap()).unwrap()
+}
+
+fn file(keys: &str) -> Config {
+    Config::parse(&format!("[serve]\n{keys}")).unwrap()
+}
+
+#[test]
+fn every_flag_is_also_a_variable_and_a_key_of_the_file() {
+    for arg in command().get_arguments() {
+        let name = arg.get_long().unwrap();
+        let variable = format!("ANTIPHON_{}", name.to_uppercase().replace('-', "_"));
+        assert_eq!(arg.get_env(), Some(variable.as_ref()));
+        let in_file = ["1", "true", "'1'"].map(|value| Config::parse(&format!("[serve]\n{name} = {value}")));
+        let in_file = in_file.into_iter().flatten().next().unwrap();
+        assert_eq!(Config::default().over(in_file), flags(&format!("--{name} 1")), "{name}");
+    }
+}
+
+#[test]
+fn flags_come_before_the_file() {
+    let given = flags("--port 1 --script s.json --drafts on --alias a --alias b");
+    let merged = given.over(file("port = 2\nmodel = 'm'\ndrafts = false\nalias = 'c'\nqueue = 3"));
+    assert_eq!(merged, flags("--port 1 --script s.json --drafts on --alias a,b --queue 3"));
+}
+
+#[test]
+fn paths_in_the_file_start_at_its_folder_but_repositories_do_not() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let moved = file("model = 'src:q8_0'\ndata-dir = 'data'").relative_to(folder);
+    assert_eq!(moved.model.map(PathBuf::from), Some(folder.join("src:q8_0")));
+    assert_eq!(moved.data_dir, Some(folder.join("data")));
+    assert_eq!(file("model = 'org/repo:q8_0'").relative_to(folder), flags("--model org/repo:q8_0"));
+}
+
+#[test]
+fn a_fault_in_the_file_gives_its_line_and_never_a_key() {
+    let fault = |text| Config::parse(text).unwrap_err().to_string();
+    assert!(fault("[serve]\n\nprot = 1").starts_with("line 3: unknown field `prot`"));
+    for text in
+        ["[serve]\napi-key = secret", "[serve]\napi-key = ['secret', 1]", "[serve]\napi-key = 'secret"]
+    {
+        assert!(fault(text).starts_with("line 2: ") && !fault(text).contains("secret"), "{}", fault(text));
+    }
+}
+
+#[test]
+fn values_that_cannot_work_are_refused() {
+    let fault = |keys| file(keys).check().unwrap_err().to_string();
+    assert!(fault("api-key = ''").starts_with("api-key: "));
+    assert!(fault("api-key = \"key\\r\"").starts_with("api-key: "));
+    assert!(fault("temperature = nan").starts_with("temperature: "));
+    assert!(fault("top-p = 1.5").starts_with("top-p: "));
+    assert!(fault("model = 'm'\nscript = 's'").contains("not both"));
+}
