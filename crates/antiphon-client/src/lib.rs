@@ -1,1 +1,44 @@
-//! A client for the Anthropic Messages API.
+//! A client for the Anthropic Messages API, at Anthropic or at any server that speaks it.
+//!
+//! ```no_run
+//! use antiphon_client::Client;
+//!
+//! # async fn example() -> antiphon_client::Result<()> {
+//! let model = Client::from_env()?.model("claude-sonnet-5-6");
+//! println!("{}", model.ask("Why is the sky blue?").await?);
+//!
+//! let mut reply = model.ask("Tell a story").max_tokens(300).stream().await?;
+//! while let Some(text) = reply.next_text().await? {
+//!     print!("{text}");
+//! }
+//! let message = reply.finish().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! A [`Client`] holds the connections, the key and the rate limiter, and its clones share them.
+//! A [`Model`] starts a [`Call`], which is awaited for a [`Message`] or streamed as a [`Reply`].
+
+mod attachment;
+#[cfg(feature = "blocking")]
+pub mod blocking;
+mod call;
+mod client;
+mod error;
+mod limiter;
+mod model;
+mod reply;
+mod retry;
+pub mod schema;
+mod transport;
+
+pub use antiphon_protocol as protocol;
+pub use antiphon_protocol::{
+    ApiVersion, Block, Content, Effort, Event, Message, Request, StopReason, Thinking, Turn, Usage,
+};
+
+pub use attachment::attachment;
+pub use call::Call;
+pub use client::Client;
+pub use error::{Error, ErrorKind, Result};
+pub use model::Model;
+pub use reply::Reply;
