@@ -1,5 +1,6 @@
 //! The `antiphon` command. Each subcommand is a module with its own `Args` and `run`.
 
+mod check;
 mod pull;
 mod serve;
 
@@ -15,6 +16,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Download and convert a model, and print the path of its GGUF file
     Pull(pull::Args),
+    /// Say, offline, whether the hosted API would accept a request, and what it would cache
+    Check(check::Args),
 }
 
 impl Command {
@@ -22,6 +25,7 @@ impl Command {
         match self {
             Self::Serve(args) => block_on(serve::run(*args))?,
             Self::Pull(args) => pull::run(&args)?,
+            Self::Check(args) => return Ok(check::run(&args)),
         }
         Ok(ExitCode::SUCCESS)
     }

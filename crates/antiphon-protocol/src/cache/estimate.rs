@@ -1,6 +1,8 @@
 //! Token counts for when there is no tokenizer. Claude's is not public.
 
-use super::layout::{self, Item};
+use serde_json::Value;
+
+use super::layout::{self, Item, OUTPUT_FORMAT, WEB_TOOLS};
 use crate::{Block, Position, Request, Rules, Source, Tool};
 
 /// Bytes of English in a token, unless the model table says otherwise.
@@ -9,6 +11,8 @@ const BYTES_PER_TOKEN: f64 = 4.0;
 const FRAME_TOKENS: u64 = 4;
 /// The instructions that the API adds for any use of tools.
 const TOOL_PREAMBLE_TOKENS: u64 = 500;
+/// The same for an output format.
+const FORMAT_PREAMBLE_TOKENS: u64 = 150;
 /// A built-in tool, an image or a remote document, whose size the request does not show.
 const OPAQUE_TOKENS: u64 = 1500;
 /// Most of a PDF's bytes are fonts and pictures.
@@ -30,7 +34,10 @@ impl Estimate {
         let mut ends = Vec::new();
         for part in layout::parts("", request, rules) {
             total = total.saturating_add(match &part.item {
-                Item::Setting("output_config.format", schema) if !schema.is_null() => scale.json(schema),
+                Item::Setting(OUTPUT_FORMAT, schema) if !schema.is_null() => {
+                    FORMAT_PREAMBLE_TOKENS + scale.json(schema)
+                }
+                Item::Setting(WEB_TOOLS, Value::Array(tools)) => OPAQUE_TOKENS * tools.len() as u64,
                 Item::Setting(..) => 0,
                 Item::Tool(_, tool) => scale.tool(tool),
                 Item::Block(_, block, _, loaded) => {
@@ -44,7 +51,8 @@ impl Estimate {
 
     /// The tokens of the prompt up to and including `position`.
     pub fn up_to(&self, position: Position) -> u64 {
-        self.ends.iter().filter(|(end, _)| *end <= position).map(|(_, tokens)| *tokens).max().unwrap_or(0)
+        let before = &self.ends[..self.ends.partition_point(|(end, _)| *end <= position)];
+        before.last().map_or(0, |(_, tokens)| *tokens)
     }
 
     /// The tokens of the whole prompt.
@@ -61,7 +69,7 @@ impl Scale {
         (text.len() as f64 / self.0.max(1.0)).ceil() as u64
     }
 
-    fn json(&self, value: &serde_json::Value) -> u64 {
+    fn json(&self, value: &Value) -> u64 {
         self.text(&value.to_string())
     }
 

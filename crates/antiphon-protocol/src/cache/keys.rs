@@ -70,14 +70,9 @@ impl CacheKeys {
             keys.previous_reply =
                 diagnostics.previous_message_id.as_ref().map(|id| chain(workspace, id.as_bytes()));
         }
-        // A marker on something outside the prompt, such as a deferred tool, marks what comes before it.
-        keys.markers = (markers.into_iter())
-            .filter_map(|(at, ttl)| {
-                let exact = keys.links.iter().position(|link| link.position == at);
-                Some((exact.or_else(|| keys.links.iter().rposition(|link| link.position < at))?, ttl))
-            })
-            .collect();
-        keys.markers.sort_by_key(|(index, _)| *index);
+        // A marker on a web tool or a deferred one, which stand elsewhere, marks the tools before it.
+        let link_of = |at| keys.links.partition_point(|link| link.position <= at).checked_sub(1);
+        keys.markers = markers.into_iter().filter_map(|(at, ttl)| Some((link_of(at)?, ttl))).collect();
         keys
     }
 

@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 
 use crate::{Block, Position, Request, Role, Rules, Thinking, Tool, ToolChoice, Turn};
 
+pub(super) const WEB_TOOLS: &str = "web tools";
+pub(super) const OUTPUT_FORMAT: &str = "output_config.format";
+
 /// A stretch of the prompt. Losing one loses those after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
@@ -53,19 +56,21 @@ pub(super) fn parts<'a>(model: &str, request: &'a Request, rules: Rules) -> impl
 
     let tools = request.tools().iter().enumerate().filter(|(_, tool)| !tool.is_deferred());
     let (web_tools, tools): (Vec<_>, Vec<_>) = tools.partition(|(_, tool)| is_web_tool(tool));
-    let tool = |(index, tool)| Item::Tool(Position::Tool(index), tool);
-    let tools = [Item::Setting("model", json!(model))].into_iter().chain(tools.into_iter().map(tool));
+    let web_tools: Vec<_> = web_tools.into_iter().map(|(_, tool)| tool).collect();
+    let tools = tools.into_iter().map(|(index, tool)| Item::Tool(Position::Tool(index), tool));
+    let tools = [Item::Setting("model", json!(model))].into_iter().chain(tools);
 
     // Web tools, citations and an output format work by adding to the system text.
     let system_settings = [
+        Item::Setting(WEB_TOOLS, canonical(json!(web_tools))),
         Item::Setting("speed", json!(is_fast(request))),
         Item::Setting("citations", json!(request.asks_for_citations())),
-        Item::Setting("output_config.format", json!(request.output_schema())),
+        Item::Setting(OUTPUT_FORMAT, json!(request.output_schema())),
     ];
     let skipped = usize::from(rules.is_local() && request.has_billing_block());
     let system = request.system().iter().enumerate().skip(skipped);
     let system = system.map(|(index, block)| Item::Block(Position::System(index), block, None, Vec::new()));
-    let system = web_tools.into_iter().map(tool).chain(system_settings).chain(system);
+    let system = system_settings.into_iter().chain(system);
 
     let thinks = claude.is_some_and(|model| model.thinks_by_default);
     let thinking =
@@ -93,7 +98,8 @@ pub(super) fn is_fast(request: &Request) -> bool {
 }
 
 fn is_web_tool(tool: &Tool) -> bool {
-    matches!(tool, Tool::Builtin(it) if it.kind.starts_with("web_search_") || it.kind.starts_with("web_fetch_"))
+    let Tool::Builtin(tool) = tool else { return false };
+    tool.kind.starts_with("web_search_") || tool.kind.starts_with("web_fetch_")
 }
 
 fn message_blocks(request: &Request, strips_old_thinking: bool) -> impl Iterator<Item = Item<'_>> {

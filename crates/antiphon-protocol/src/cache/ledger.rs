@@ -77,7 +77,7 @@ pub struct CachePlan {
 
 impl Ledger {
     /// Looks a request up at the time that it starts. `tokens_up_to` gives the length of the prompt up to
-    /// and including a position, and is asked only about marked ones.
+    /// and including a position, and is asked at most once for each marker.
     pub fn plan(
         &self,
         keys: &CacheKeys,

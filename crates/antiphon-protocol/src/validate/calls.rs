@@ -1,15 +1,15 @@
-//! Pairs tool calls with their results. Neighbouring turns of one role count as one.
+//! Pairs tool calls with their results. Neighbouring turns of one role count as one, in the paths of
+//! these faults too, as they do in the API's.
 
 use std::collections::HashSet;
 
 use super::{Excerpt, Verdict, ensure};
-use crate::{Block, Position, Request, Role, Tool, ToolResult};
+use crate::{ApiError, Block, Position, Request, Role, Tool, ToolResult};
 
 #[derive(Default)]
 struct Pairing<'a> {
-    ids: HashSet<&'a str>,
-    /// The calls of the previous turn, in order, with the index of the message that made each.
-    calls: Vec<(usize, &'a str)>,
+    /// The calls of the previous turn, in order.
+    calls: Vec<&'a str>,
     /// Asynchronous calls whose last result said `running`.
     running: HashSet<&'a str>,
     has_wait_tool: bool,
@@ -21,35 +21,39 @@ pub(super) fn check(request: &Request, continues_thread: bool) -> Verdict {
     let is_wait = |tool: &Tool| matches!(tool, Tool::Builtin(tool) if tool.kind.starts_with("wait_"));
     let has_wait_tool = continues_thread || request.tools().iter().any(is_wait);
     let mut pairing = Pairing { has_wait_tool, follows_thread: continues_thread, ..Pairing::default() };
-    let mut first = 0;
+    let mut merged = 0;
     for turns in request.messages.chunk_by(|one, next| one.role == next.role) {
-        let blocks = (first..).zip(turns).flat_map(|(message, turn)| {
-            turn.content.iter().enumerate().map(move |(index, block)| (message, index, block))
-        });
-        if turns[0].role == Role::Assistant { pairing.ask(blocks) } else { pairing.answer(blocks) }?;
+        let blocks = turns.iter().flat_map(|turn| &turn.content);
+        if turns[0].role == Role::Assistant {
+            pairing.ask(merged, blocks)
+        } else {
+            pairing.answer(merged, blocks)
+        }?;
         pairing.follows_thread = false;
-        first += turns.len();
+        merged += 1;
     }
-    pairing.answer(std::iter::empty())
+    pairing.answer(merged, std::iter::empty())
 }
 
 impl<'a> Pairing<'a> {
-    fn ask(&mut self, blocks: impl Iterator<Item = (usize, usize, &'a Block)>) -> Verdict {
-        for (message, index, block) in blocks {
+    /// An id may come again in a later turn, once its call is answered.
+    fn ask(&mut self, message: usize, blocks: impl Iterator<Item = &'a Block>) -> Verdict {
+        let mut ids = HashSet::new();
+        for (index, block) in blocks.enumerate() {
             let Block::ToolUse(call) = block else { continue };
             let at = Position::Message { message, block: index };
-            ensure(self.ids.insert(&call.id), format_args!("{at}: `tool_use` ids must be unique"))?;
-            self.calls.push((message, &call.id));
+            ensure(ids.insert(&call.id), format_args!("{at}: `tool_use` ids must be unique"))?;
+            self.calls.push(&call.id);
         }
         Ok(())
     }
 
-    fn answer(&mut self, blocks: impl Iterator<Item = (usize, usize, &'a Block)>) -> Verdict {
-        let calls = std::mem::take(&mut self.calls);
-        let asked: HashSet<_> = calls.iter().map(|(_, id)| *id).collect();
+    fn answer(&mut self, message: usize, blocks: impl Iterator<Item = &'a Block>) -> Verdict {
+        let mut calls = std::mem::take(&mut self.calls);
+        let asked: HashSet<_> = calls.iter().copied().collect();
         let (mut answered, mut answered_first) = (HashSet::new(), HashSet::new());
         let mut is_first = true;
-        for (message, index, block) in blocks {
+        for (index, block) in blocks.enumerate() {
             let Block::ToolResult(result) = block else {
                 is_first = false;
                 continue;
@@ -59,30 +63,32 @@ impl<'a> Pairing<'a> {
             ensure(
                 asked.contains(id) || was_running || self.follows_thread,
                 format_args!(
-                    "{at}: unexpected `tool_use_id` found in `tool_result` blocks: {}. Each `tool_result` block must \
-                     have a corresponding `tool_use` block in the previous message.",
+                    "{at}: unexpected `tool_use_id` found in `tool_result` blocks: {}. Each `tool_result` \
+                     block must have a corresponding `tool_use` block in the previous message.",
                     Excerpt(id)
                 ),
             )?;
             ensure(
                 answered.insert(id) || was_running,
                 format_args!(
-                    "{at}: each tool_use must have a single result. Found multiple `tool_result` blocks with id: {}",
+                    "{at}: each tool_use must have a single result. Found multiple `tool_result` blocks \
+                     with id: {}",
                     Excerpt(id)
                 ),
             )?;
             self.outcome(result, at)?;
             answered_first.extend(is_first.then_some(id));
         }
-        let (messages, ids): (Vec<_>, Vec<_>) =
-            calls.into_iter().filter(|(_, id)| !answered_first.contains(id)).unzip();
-        messages.first().map_or(Ok(()), |message| {
-            Err(crate::ApiError::invalid(format!(
-                "messages.{message}: `tool_use` ids were found without `tool_result` blocks immediately after: {}. \
-                 Each `tool_use` block must have a corresponding `tool_result` block in the next message.",
-                ids.join(", ")
-            )))
-        })
+        calls.retain(|id| !answered_first.contains(id));
+        if calls.is_empty() {
+            return Ok(());
+        }
+        Err(ApiError::invalid(format!(
+            "messages.{}: `tool_use` ids were found without `tool_result` blocks immediately after: {}. \
+             Each `tool_use` block must have a corresponding `tool_result` block in the next message.",
+            message - 1,
+            Excerpt(&calls.join(", "))
+        )))
     }
 
     fn outcome(&mut self, result: &'a ToolResult, at: Position) -> Verdict {

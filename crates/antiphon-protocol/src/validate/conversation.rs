@@ -20,7 +20,7 @@ pub(super) fn check(request: &Request, context: &Context, rules: Rules) -> Verdi
         turns.len() <= MAX_MESSAGES,
         format_args!("messages: at most {MAX_MESSAGES} messages are allowed"),
     )?;
-    request.system().iter().try_for_each(|block| text("system", block))?;
+    request.system().iter().try_for_each(|block| text("system", block, false))?;
     for (message, turn) in turns.iter().enumerate() {
         ensure(
             turn.role != Role::User || !turn.content.is_empty(),
@@ -29,9 +29,10 @@ pub(super) fn check(request: &Request, context: &Context, rules: Rules) -> Verdi
         if turn.role == Role::System {
             system_turn(turns, message, rules)?;
         }
+        let has_calls = turn.content.iter().any(|block| block.as_tool_use().is_some());
         for (index, block) in turn.content.iter().enumerate() {
             let at = Position::Message { message, block: index };
-            text("messages", block)?;
+            text("messages", block, has_calls)?;
             role_of(block, &turn.role, context.version).map_err(|fault| ApiError::invalid_at(at, fault))?;
             if let Block::Thinking(thinking) = block {
                 signed(thinking, at, rules)?;
@@ -46,7 +47,8 @@ pub(super) fn check(request: &Request, context: &Context, rules: Rules) -> Verdi
     if context.endpoint == Endpoint::Messages { prefill(request, rules) } else { Ok(()) }
 }
 
-fn text(tier: &str, block: &Block) -> Verdict {
+/// The API takes blank text beside a tool call, where clients put it as a placeholder.
+fn text(tier: &str, block: &Block, may_be_blank: bool) -> Verdict {
     let Block::Text(block) = block else { return Ok(()) };
     ensure(
         !block.text.is_empty() || block.cache_control.is_none(),
@@ -54,7 +56,7 @@ fn text(tier: &str, block: &Block) -> Verdict {
     )?;
     ensure(!block.text.is_empty(), format_args!("{tier}: text content blocks must be non-empty"))?;
     ensure(
-        !block.text.trim().is_empty(),
+        may_be_blank || !block.text.trim().is_empty(),
         format_args!("{tier}: text content blocks must contain non-whitespace text"),
     )
 }
@@ -70,8 +72,8 @@ fn system_turn(turns: &[Turn], index: usize, rules: Rules) -> Verdict {
     ensure(
         before.role != Role::Assistant || ends_in_server_tool(before),
         format_args!(
-            "messages.{index}: role 'system' must follow a 'user' message or an 'assistant' message that ends in a \
-             server tool result"
+            "messages.{index}: role 'system' must follow a 'user' message or an 'assistant' message \
+             that ends in a server tool result"
         ),
     )?;
     ensure(
@@ -110,7 +112,7 @@ fn role_of(block: &Block, role: &Role, version: ApiVersion) -> Result<(), String
 }
 
 fn has_citations(block: &Block) -> bool {
-    matches!(block, Block::Text(text) if text.citations.as_ref().is_some_and(|citations| !citations.is_empty()))
+    matches!(block, Block::Text(text) if text.citations.as_ref().is_some_and(|all| !all.is_empty()))
 }
 
 /// Only Anthropic can verify its signatures. A local model also takes unsigned thinking, which clients
@@ -139,8 +141,9 @@ fn thinking_order(turns: &[Turn]) -> Verdict {
         ensure(
             !matches!(block, Block::Thinking(it) if !signatures.insert(&it.signature) && is_anthropics(it)),
             format_args!(
-                "messages.{message}.content.{index}: `thinking` or `redacted_thinking` blocks in the latest assistant \
-                 message cannot be modified. These blocks must remain as they were in the original response."
+                "messages.{message}.content.{index}: `thinking` or `redacted_thinking` blocks in the \
+                 latest assistant message cannot be modified. These blocks must remain as they were in the \
+                 original response."
             ),
         )
     })
@@ -153,7 +156,10 @@ fn is_anthropics(thinking: &ThinkingBlock) -> bool {
 
 /// A signed summary stands for everything before it, so it comes once and first.
 fn compaction(request: &Request) -> Verdict {
-    let is_summary = |block: &Block| matches!(block, Block::Unknown(it) if block.tag() == "compaction" && it.get("signature").is_some_and(|it| it.is_string()));
+    let is_summary = |block: &Block| {
+        let Block::Unknown(fields) = block else { return false };
+        block.tag() == "compaction" && fields.get("signature").is_some_and(|it| it.is_string())
+    };
     let mut summaries = request.blocks().filter(|(_, block)| is_summary(block)).map(|(position, _)| position);
     let fault = |at, message, code| Err(ApiError::invalid_at(at, message).with_code(code));
     match (summaries.next(), summaries.next()) {
@@ -174,7 +180,8 @@ fn prefill(request: &Request, rules: Rules) -> Verdict {
     }
     ensure(
         !rules.lacks(Feature::Prefill),
-        "This model does not support assistant message prefill. The conversation must end with a user message.",
+        "This model does not support assistant message prefill. \
+         The conversation must end with a user message.",
     )?;
     ensure(
         !block.as_text().is_some_and(|text| text.ends_with(char::is_whitespace)),

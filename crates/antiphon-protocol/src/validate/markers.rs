@@ -10,7 +10,7 @@ pub(super) fn check(request: &Request) -> Verdict {
         ensure(
             block.children().iter().all(|child| child.marker().is_none()),
             format_args!(
-                "{at}.tool_result.content: cache_control may not be set inside it. Set it on the `tool_result`."
+                "{at}.tool_result.content: cache_control belongs on the `tool_result`, not inside it."
             ),
         )?;
     }
@@ -26,14 +26,15 @@ pub(super) fn check(request: &Request) -> Verdict {
         ensure(
             automatic.lifetime() == *ttl,
             format_args!(
-                "{at}.cache_control.ttl: must match the ttl of the top-level cache_control, which marks this block"
+                "{at}.cache_control.ttl: must match the top-level cache_control, which marks this block"
             ),
         )?;
     }
     match markers.windows(2).find(|pair| pair[0].1 == Ttl::FiveMinutes && pair[1].1 == Ttl::OneHour) {
         Some(pair) => Err(ApiError::invalid(format!(
-            "{}.cache_control.ttl: a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block. \
-             Note that blocks are processed in the following order: `tools`, `system`, `messages`.",
+            "{}.cache_control.ttl: a ttl='1h' cache_control block must not come after a ttl='5m' \
+             cache_control block. Note that blocks are processed in the following order: `tools`, \
+             `system`, `messages`.",
             pair[1].0
         ))),
         None => Ok(()),

@@ -70,7 +70,8 @@ fn image(media_type: &str, data: &str, max_side: usize) -> Verdict {
     ensure(
         actual == media_type,
         format_args!(
-            "The image was specified using the {media_type} media type, but the image appears to be a {actual} image"
+            "The image was specified using the {media_type} media type, \
+             but the image appears to be a {actual} image"
         ),
     )?;
     let size = imagesize::blob_size(&bytes).map_err(|_| unreadable())?;

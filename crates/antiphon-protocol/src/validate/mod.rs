@@ -67,7 +67,8 @@ pub struct Context {
 /// ```
 /// use antiphon_protocol::{Body, Context, ModelTable, Rules};
 ///
-/// let body = Body::parse(br#"{"model": "claude-opus-5", "max_tokens": 9, "messages": [{"role": "user"}]}"#)?;
+/// let json = r#"{"model": "claude-opus-5", "max_tokens": 9, "messages": [{"role": "user"}]}"#;
+/// let body = Body::parse(json.as_bytes())?;
 /// let rules = Rules::hosted(ModelTable::builtin(), body.model());
 /// let error = body.validate(&Context::default(), rules).unwrap_err();
 /// assert_eq!(error.message, "messages.0.content: Field required");

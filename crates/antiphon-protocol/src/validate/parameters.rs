@@ -64,8 +64,8 @@ fn thinking_support(request: &Request, model: &ClaudeModel) -> Verdict {
         _ => ensure(
             supported,
             format_args!(
-                "\"thinking.type.{kind}\" is not supported for this model. Use \"thinking.type.adaptive\" and \
-                 \"output_config.effort\" to control thinking behavior."
+                "\"thinking.type.{kind}\" is not supported for this model. Use \
+                 \"thinking.type.adaptive\" and \"output_config.effort\" to control thinking behavior."
             ),
         ),
     }

@@ -115,17 +115,17 @@ fn strict_schemas(request: &Request, rules: Rules) -> Verdict {
     ensure(
         optional <= MAX_OPTIONAL_PARAMETERS,
         format_args!(
-            "Schemas contains too many optional parameters ({optional}), which would make grammar compilation \
-             inefficient. Reduce the number of optional parameters in your tool schemas \
+            "Schemas contains too many optional parameters ({optional}), which would make grammar \
+             compilation inefficient. Reduce the number of optional parameters in your tool schemas \
              (limit: {MAX_OPTIONAL_PARAMETERS})."
         ),
     )?;
     ensure(
         unions <= MAX_UNION_PARAMETERS,
         format_args!(
-            "Schemas contains too many parameters with union types ({unions} parameters with type arrays or anyOf). \
-             This causes exponential compilation cost. Reduce the number of nullable or union-typed parameters \
-             (limit: {MAX_UNION_PARAMETERS} parameters with unions)."
+            "Schemas contains too many parameters with union types ({unions} parameters with type arrays \
+             or anyOf). This causes exponential compilation cost. Reduce the number of nullable or \
+             union-typed parameters (limit: {MAX_UNION_PARAMETERS} parameters with unions)."
         ),
     )?;
     ensure(

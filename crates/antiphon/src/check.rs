@@ -1,0 +1,238 @@
+//! `antiphon check`: would the hosted API accept this request, and what would its cache do with it?
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use antiphon_protocol::signature::{self, Signature};
+use antiphon_protocol::{
+    ApiError, ApiVersion, Block, Body, CacheKeys, CachePlan, Context, Difference, Endpoint, ErrorKind,
+    Estimate, Ledger, ModelTable, Request, Rules, Tier, Usage, Validated,
+};
+use anyhow::Context as _;
+use serde_json::Value;
+
+/// The API's limit on a request body.
+const MAX_BODY_BYTES: usize = 128 << 20;
+/// How much of each side a diff shows before and after the first character that differs.
+const DIFF_CONTEXT_CHARS: usize = 36;
+/// The exit code when there is no verdict, as for a bad flag.
+const TROUBLE: u8 = 2;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The request body, or - for stdin
+    file: PathBuf,
+    /// The request sent before it, to see what survives in the prompt cache
+    previous: Option<PathBuf>,
+    /// The anthropic-version header
+    #[arg(long, value_name = "DATE", default_value_t)]
+    api_version: ApiVersion,
+    /// The anthropic-beta header: names with commas between them
+    #[arg(long, value_name = "LIST")]
+    beta: Vec<String>,
+    /// Judge the body as a request to count_tokens
+    #[arg(long, conflicts_with = "previous")]
+    count_tokens: bool,
+    /// A TOML file that adds to the table of Claude models, or changes it
+    #[arg(long, value_name = "FILE", env = "ANTIPHON_MODEL_TABLE")]
+    model_table: Option<PathBuf>,
+}
+
+/// Exits with 0 if the request would be accepted, 1 if not, and 2 if that could not be found out.
+pub fn run(args: &Args) -> ExitCode {
+    let mut report = Vec::new();
+    let outcome = check(args, &mut report);
+    // The exit code is the verdict, even if the reader has gone.
+    let _ = report.iter().try_for_each(|line| writeln!(std::io::stdout(), "{}", printable(line)));
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(TROUBLE)
+    })
+}
+
+fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
+    let table = model_table(args.model_table.as_deref())?;
+    let endpoint = if args.count_tokens { Endpoint::CountTokens } else { Endpoint::Messages };
+    let context = Context { endpoint, version: args.api_version, betas: args.beta.iter().collect() };
+
+    let mut notes = Vec::new();
+    let verdict = judge(&read(&args.file)?, &table, &context, &mut notes);
+    let request = match verdict {
+        Ok(request) => request,
+        Err(error) => {
+            let code = error.error_code().map(|code| format!(" ({code})")).unwrap_or_default();
+            report.push(format!("refused: {} {}{code}: {error}", error.status(), error.kind));
+            report.append(&mut notes);
+            return Ok(ExitCode::FAILURE);
+        }
+    };
+    report.push("accepted".into());
+    report.append(&mut notes);
+    if endpoint == Endpoint::Messages {
+        let previous = args.previous.as_deref().map(|path| {
+            judge(&read(path)?, &table, &context, &mut Vec::new())
+                .with_context(|| format!("{} would be refused, so it caches nothing", path.display()))
+        });
+        forecast(&request, previous.transpose()?.as_ref(), &table, report);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn model_table(path: Option<&Path>) -> anyhow::Result<ModelTable> {
+    let Some(path) = path else { return Ok(ModelTable::builtin().clone()) };
+    let extend = || anyhow::Ok(ModelTable::builtin().extended(&std::fs::read_to_string(path)?)?);
+    extend().with_context(|| format!("cannot read the model table {}", path.display()))
+}
+
+/// Reads no more than it takes to know that a body is too large.
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut take = |source: &mut dyn Read| source.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut bytes);
+    let outcome = if path == Path::new("-") {
+        take(&mut std::io::stdin())
+    } else {
+        std::fs::File::open(path).and_then(|mut file| take(&mut file))
+    };
+    outcome.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes)
+}
+
+fn judge(
+    bytes: &[u8],
+    table: &ModelTable,
+    context: &Context,
+    notes: &mut Vec<String>,
+) -> Result<Request, ApiError> {
+    if bytes.len() > MAX_BODY_BYTES {
+        let message = format!("Request exceeds the maximum allowed size of {} MB", MAX_BODY_BYTES >> 20);
+        return Err(ApiError::new(ErrorKind::RequestTooLarge, message));
+    }
+    let body = Body::parse(bytes)?;
+    let rules = Rules::hosted(table, body.model());
+    if let Rules::General = rules {
+        let why =
+            if table.is_retired(body.model()) { "is retired (404)" } else { "is not in the model table" };
+        notes.push(format!("note: {:.100} {why}, so only the general rules were applied", body.model()));
+    }
+    for beta in context.betas.unknown() {
+        notes.push(format!(
+            "note: the fields of beta {beta} are not known here, so unknown fields were let through"
+        ));
+    }
+    let Validated { request, ignored } = body.validate(context, rules)?;
+    notes.extend(ignored.iter().map(|path| format!("note: {path} was not checked")));
+    // Our own servers take these signatures, so the validator does.
+    let is_ours = |signature: &str| signature::open(signature) != Signature::Foreign;
+    let local_thinking = request.blocks().find_map(|(position, block)| match block {
+        Block::Thinking(thinking) if thinking.signature.as_deref().is_some_and(is_ours) => Some(position),
+        _ => None,
+    });
+    match local_thinking {
+        Some(at) => {
+            Err(ApiError::invalid_at(at, "Invalid `signature` in `thinking` block: antiphon made it"))
+        }
+        None => Ok(request),
+    }
+}
+
+/// Sends the requests through an empty ledger, one right after the other.
+fn forecast(request: &Request, previous: Option<&Request>, table: &ModelTable, report: &mut Vec<String>) {
+    let rules = |request: &Request| Rules::hosted(table, &request.model);
+    let model = table.get(&request.model);
+    let (mut ledger, now) = (Ledger::default(), Instant::now());
+    let mut send = |request: &Request| {
+        let id = table.get(&request.model).map_or(&request.model, |model| &model.id);
+        let (keys, tokens) =
+            (CacheKeys::new("", id, request, rules(request)), Estimate::new(request, rules(request)));
+        let plan = ledger.plan(&keys, now, |position| tokens.up_to(position));
+        let usage = ledger.settle(&plan, "", tokens.total(), plan.read_tokens());
+        (plan, usage, keys.minimum())
+    };
+    if let Some(previous) = previous {
+        compare(Difference::between((previous, rules(previous)), (request, rules(request))), report);
+        if send(previous).0.marks.is_empty() {
+            report.push("warning: the previous request marks no prefix that is long enough to cache".into());
+        }
+    }
+    let (plan, usage, minimum) = send(request);
+    let cost = model.map(|model| format!("; about ${:.4}", model.prices.cost(&usage))).unwrap_or_default();
+    report.push(format!("prompt: {}{cost}", split(&plan, &usage)));
+    if let Some(model) = model.filter(|model| usage.prompt_tokens() > model.context_window) {
+        report.push(format!("warning: the prompt may not fit the window of {} tokens", model.context_window));
+    }
+    for mark in &plan.too_short {
+        report.push(format!(
+            "warning: the prefix up to {} is about {} tokens, and one under {minimum} is not cached",
+            mark.position, mark.tokens
+        ));
+    }
+    if let Some(missed) = &plan.out_of_reach {
+        report.push(format!(
+            "warning: the prefix up to {0} is cached, but every later marker is beyond the look-back \
+             of 20 blocks; keep a marker on {0}",
+            missed.position
+        ));
+    }
+}
+
+fn split(plan: &CachePlan, usage: &Usage) -> String {
+    let up_to = plan.read.as_ref().map(|read| format!(" (up to {})", read.position)).unwrap_or_default();
+    let (total, read, written) = (usage.prompt_tokens(), usage.cache_read(), usage.cache_written());
+    format!("about {total} tokens: {read} read{up_to}, {written} written, {} uncached", usage.input_tokens)
+}
+
+fn compare(difference: Option<Difference>, report: &mut Vec<String>) {
+    for tier in [Tier::Tools, Tier::System, Tier::Messages] {
+        let Some(difference) = difference.as_ref().filter(|difference| difference.tier <= tier) else {
+            report.push(format!("{tier}: kept"));
+            continue;
+        };
+        if difference.tier < tier {
+            report.push(format!("{tier}: lost"));
+            continue;
+        }
+        let mut path = difference.path.clone();
+        let [before, after] = narrow(&difference.before, &difference.after, &mut path).map(Value::to_string);
+        let same = before.chars().zip(after.chars()).take_while(|(one, other)| one == other).count();
+        report.push(format!("{tier}: lost from {path}"));
+        report.push(format!("  - {}", around(&before, same)));
+        report.push(format!("  + {}", around(&after, same)));
+    }
+}
+
+/// Descends to the smallest pair of values that holds the first difference, and extends `path` to it.
+fn narrow<'a>(before: &'a Value, after: &'a Value, path: &mut String) -> [&'a Value; 2] {
+    let pairs: Vec<(String, &Value, &Value)> = match (before, after) {
+        (Value::Object(old), Value::Object(new)) if old.keys().eq(new.keys()) => {
+            old.iter().zip(new.values()).map(|((key, old), new)| (key.clone(), old, new)).collect()
+        }
+        (Value::Array(old), Value::Array(new)) => {
+            old.iter().zip(new).enumerate().map(|(index, (old, new))| (index.to_string(), old, new)).collect()
+        }
+        _ => Vec::new(),
+    };
+    // Compared as text, because key order counts.
+    match pairs.into_iter().find(|(_, old, new)| old.to_string().as_bytes() != new.to_string().as_bytes()) {
+        Some((key, old, new)) => {
+            path.push_str(&format!(".{key:.100}"));
+            narrow(old, new, path)
+        }
+        None => [before, after],
+    }
+}
+
+fn around(text: &str, at: usize) -> String {
+    let (start, end) = (at.saturating_sub(DIFF_CONTEXT_CHARS), at + DIFF_CONTEXT_CHARS);
+    let dots = |cut: bool| if cut { "..." } else { "" };
+    let shown: String = text.chars().take(end).skip(start).collect();
+    format!("{}{shown}{}", dots(start > 0), dots(text.chars().nth(end).is_some()))
+}
+
+/// Keeps a request's text from steering the terminal.
+fn printable(line: &str) -> String {
+    line.chars()
+        .map(|char| if char.is_control() { char.escape_default().to_string() } else { char.into() })
+        .collect()
+}
