@@ -1,7 +1,9 @@
 //! Runs open-weight models for the Messages API, on llama.cpp.
 
+mod chat;
 mod error;
 mod llama;
+mod reader;
 pub mod source;
 
 pub use error::Error;

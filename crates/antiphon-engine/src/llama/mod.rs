@@ -6,6 +6,7 @@
 
 pub(crate) mod gguf;
 mod quantize;
+mod vocab;
 mod weights;
 
 use std::cell::RefCell;
@@ -16,6 +17,7 @@ use std::sync::Once;
 use llama_cpp_sys_2 as sys;
 
 pub(crate) use quantize::Quantisation;
+pub(crate) use vocab::Vocabulary;
 pub(crate) use weights::Weights;
 
 use crate::error::{Doing, Error};
