@@ -1,12 +1,23 @@
 //! Runs open-weight models for the Messages API, on llama.cpp.
 
+mod draft;
 mod chat;
+mod engine;
 mod error;
+mod fingerprint;
 mod llama;
-mod reader;
 pub mod source;
+mod model;
+mod reader;
+mod sampling;
+mod scheduler;
+mod settings;
+mod store;
 
+pub use engine::{Engine, Generation, Rendered};
 pub use error::Error;
+pub use scheduler::Output;
+pub use settings::Settings;
 
 /// An index into a model's vocabulary.
-pub type Token = u32;
+pub(crate) type Token = u32;

@@ -6,6 +6,8 @@
 
 pub(crate) mod gguf;
 mod quantize;
+mod context;
+mod machine;
 mod vocab;
 mod weights;
 
@@ -17,6 +19,8 @@ use std::sync::Once;
 use llama_cpp_sys_2 as sys;
 
 pub(crate) use quantize::Quantisation;
+pub(crate) use context::Context;
+pub(crate) use machine::{build_description, free_gpu_memory};
 pub(crate) use vocab::Vocabulary;
 pub(crate) use weights::Weights;
 

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use super::{c_path, failure, prepare, sys};
 use crate::Error;
+use crate::model::Memory;
 
 /// A model's tensors, vocabulary and metadata.
 pub(crate) struct Weights(NonNull<sys::llama_model>);
@@ -49,6 +50,61 @@ impl Weights {
         let mut buffer = vec![0; usize::try_from(read(&mut [0])).ok()? + 1];
         read(&mut buffer);
         Some(CStr::from_bytes_until_nul(&buffer).ok()?.to_string_lossy().into_owned())
+    }
+
+    /// Whether it writes text a token at a time, as opposed to an encoder or a diffusion model.
+    pub fn is_generative(&self) -> bool {
+        // SAFETY: the model is live.
+        let other =
+            unsafe { sys::llama_model_has_encoder(self.raw()) || sys::llama_model_is_diffusion(self.raw()) };
+        !other && self.architecture_value("attention.causal") != Some(false)
+    }
+
+    pub fn memory(&self) -> Memory {
+        // SAFETY: the model is live.
+        unsafe {
+            if sys::llama_model_is_recurrent(self.raw()) || sys::llama_model_is_hybrid(self.raw()) {
+                Memory::Recurrent
+            } else if sys::llama_model_n_swa(self.raw()) > 0 {
+                Memory::Window
+            } else {
+                Memory::Full
+            }
+        }
+    }
+
+    pub fn trained_context(&self) -> usize {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_n_ctx_train(self.raw()) as usize }
+    }
+
+    /// The size of all tensors in bytes.
+    pub fn size(&self) -> u64 {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_size(self.raw()) }
+    }
+
+    /// What one token takes in the KV pool, if every layer attends. Hybrid models take less.
+    pub fn kv_bytes_per_token(&self) -> u64 {
+        let sizes = [
+            sys::llama_model_n_layer,
+            sys::llama_model_n_embd,
+            sys::llama_model_n_head,
+            sys::llama_model_n_head_kv,
+        ];
+        // SAFETY: the model is live.
+        let [layers, width, heads, kv_heads] = sizes.map(|size| unsafe { size(self.raw()) } as u64);
+        let head = |part| self.architecture_value(part).unwrap_or(width / heads.max(1));
+        // The counts are the first layer's, which in a hybrid model may have no heads.
+        let kv_heads = if kv_heads == 0 { heads.min(2) } else { kv_heads };
+        layers
+            * kv_heads
+            * (head("attention.key_length") + head("attention.value_length"))
+            * size_of::<u16>() as u64
+    }
+
+    fn architecture_value<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.metadata(&format!("{}.{key}", self.metadata("general.architecture")?))?.parse().ok()
     }
 
     pub(super) fn raw(&self) -> *mut sys::llama_model {

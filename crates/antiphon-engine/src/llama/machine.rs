@@ -1,0 +1,33 @@
+//! What llama.cpp was built for, and the devices that it found.
+
+use std::ffi::CStr;
+
+use super::{prepare, sys};
+
+/// The backends and instruction sets in this build.
+pub(crate) fn build_description() -> String {
+    prepare();
+    static WRITING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _alone = WRITING.lock();
+    // SAFETY: both return NUL-terminated strings; the lock keeps the second from being rewritten meanwhile.
+    let parts =
+        unsafe { [sys::llama_version(), sys::llama_print_system_info()].map(|part| CStr::from_ptr(part)) };
+    parts.map(CStr::to_string_lossy).join(" ")
+}
+
+/// The free memory of all GPUs, or `None` if there is no GPU.
+pub(crate) fn free_gpu_memory() -> Option<u64> {
+    prepare();
+    // SAFETY: every index is below the count, and the out-pointers are live.
+    let free_on = |index| unsafe {
+        let device = sys::ggml_backend_dev_get(index);
+        let kind = sys::ggml_backend_dev_type(device);
+        let (mut free, mut total) = (0, 0);
+        matches!(kind, sys::GGML_BACKEND_DEVICE_TYPE_GPU | sys::GGML_BACKEND_DEVICE_TYPE_IGPU).then(|| {
+            sys::ggml_backend_dev_memory(device, &raw mut free, &raw mut total);
+            free as u64
+        })
+    };
+    // SAFETY: the backends are started.
+    (0..unsafe { sys::ggml_backend_dev_count() }).filter_map(free_on).reduce(|a, b| a + b)
+}
