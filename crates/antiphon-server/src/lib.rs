@@ -28,6 +28,8 @@ mod refusal;
 mod routes;
 mod server;
 
+#[cfg(feature = "local")]
+pub use backend::local::Local;
 pub use backend::script::{Received, Reply, Script, ScriptError, ScriptServer};
 pub use model::{Abilities, Model};
 pub use refusal::Refusal;

@@ -3,6 +3,8 @@
 //! A backend knows nothing of HTTP, events or cache accounting. It sizes a prompt, and then yields the
 //! reply in pieces.
 
+#[cfg(feature = "local")]
+pub(crate) mod local;
 pub(crate) mod script;
 
 use std::sync::Arc;
