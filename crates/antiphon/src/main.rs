@@ -1,13 +1,22 @@
 //! The `antiphon` command. Each subcommand is a module with its own `Args` and `run`.
 
+mod ask;
 mod check;
+mod connection;
+mod count;
+mod input;
 mod pull;
+mod question;
+mod send;
 mod serve;
+mod terminal;
 
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::Parser;
+
+use crate::terminal::forgive_closed_pipe;
 
 /// The Anthropic Messages API, both ends.
 #[derive(Parser)]
@@ -18,6 +27,9 @@ enum Command {
     Pull(pull::Args),
     /// Say, offline, whether the hosted API would accept a request, and what it would cache
     Check(check::Args),
+    Ask(Box<ask::Args>),
+    Send(send::Args),
+    Count(Box<count::Args>),
 }
 
 impl Command {
@@ -26,6 +38,9 @@ impl Command {
             Self::Serve(args) => block_on(serve::run(*args))?,
             Self::Pull(args) => pull::run(&args)?,
             Self::Check(args) => return Ok(check::run(&args)),
+            Self::Ask(args) => return block_on(ask::run(*args)).or_else(forgive_closed_pipe),
+            Self::Send(args) => block_on(send::run(args)).or_else(forgive_closed_pipe)?,
+            Self::Count(args) => block_on(count::run(*args)).or_else(forgive_closed_pipe)?,
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -33,7 +48,7 @@ impl Command {
 
 fn main() -> ExitCode {
     Command::parse().run().unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        terminal::note(&format!("error: {error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -18,7 +18,7 @@ use tracing_subscriber::EnvFilter;
 use self::config::Config;
 
 const DEFAULT_HOST: &str = "127.0.0.1";
-const DEFAULT_PORT: u16 = 8787;
+pub const DEFAULT_PORT: u16 = 8787;
 /// Connections that may wait to be accepted. Past the usual 128, each of a burst would lose a second.
 const BACKLOG: u32 = 4096;
 
