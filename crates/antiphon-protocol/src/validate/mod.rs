@@ -22,7 +22,7 @@ use serde_json::Value;
 
 pub use betas::Betas;
 
-use crate::{ApiError, ApiVersion, ClaudeModel, Feature, JsonObject, ModelTable, Request};
+use crate::{ApiError, ApiVersion, ClaudeModel, Extra, Feature, JsonObject, ModelTable, Request};
 
 /// The most JSON values in a body: forty for each of 100,000 messages. Each takes about 100 bytes of memory.
 const MAX_JSON_VALUES: usize = 4_000_000;
@@ -157,6 +157,8 @@ impl Body {
         media::check(&request, rules)?;
         if rules.is_local() {
             ignored.extend(unused_hints(&request));
+            ignored.sort_unstable();
+            ignored.dedup();
         }
         Ok(Validated { request, ignored })
     }
@@ -192,12 +194,20 @@ fn refuse_hosted_services(body: &JsonObject) -> Verdict {
     Ok(())
 }
 
-/// Fields that allow the server something, so that doing nothing honours them.
+/// The paths of the fields that only advise the server, and that a local model does nothing about.
 fn unused_hints(request: &Request) -> impl Iterator<Item = String> {
     let edits = request.extra.get("context_management").and_then(|it| it["edits"].as_array());
     let trims_context = edits.is_some_and(|edits| edits.iter().any(|edit| edit["keep"] != "all"));
-    let given = ["fallbacks", "resumption"].into_iter().filter(|key| request.extra.get(key).is_some());
-    given.chain(trims_context.then_some("context_management")).map(str::to_owned)
+    let is_set = |extra: &Extra, key: &str| extra.get(key).is_some_and(|value| !value.is_null());
+    let has_budget =
+        request.output_config.as_ref().is_some_and(|config| is_set(&config.extra, "task_budget"));
+    let top = ["fallbacks", "resumption", "speed"].into_iter().filter(move |key| is_set(&request.extra, key));
+    let top = top.chain(trims_context.then_some("context_management"));
+    let in_turns = ["output_config", "clear_at"].into_iter().filter_map(move |key| {
+        let index = request.messages.iter().position(|turn| is_set(&turn.extra, key))?;
+        Some(format!("messages.{index}.{key}"))
+    });
+    top.chain(has_budget.then_some("output_config.task_budget")).map(str::to_owned).chain(in_turns)
 }
 
 /// Gives each setting one spelling, so that no backend can overlook the other.

@@ -345,6 +345,28 @@ fn references_that_multiply_or_chain_are_judged_at_once() {
 }
 
 #[test]
+fn the_deepest_json_that_parses_fits_a_threads_stack() {
+    let deep = |key: &str| (0..120).fold(json!({}), |inner, _| json!({key: inner}));
+    let mut fields = strict(closed(json!({"a": deep("not")})));
+    fields["tools"][0]["input_examples"] = json!([{"a": 1}]);
+    fields["messages"] = json!([assistant([with(call("a"), "input", deep("a"))]), user([result("a")])]);
+    hosted(fields).unwrap();
+}
+
+#[test]
+fn a_compaction_summary_comes_once_and_first() {
+    let summary = json!({"type": "compaction", "content": "So far", "signature": "s"});
+    let code = |messages: Value| {
+        let error = hosted_in(&betas("compact-2026-09-04"), &body(turns(messages))).err();
+        error.map(|error| error.error_code().unwrap().to_owned())
+    };
+    let first = assistant([summary]);
+    assert_eq!(code(json!([first, user("a")])), None);
+    assert_eq!(code(json!([user("a"), first])).unwrap(), "compaction_block_misplaced");
+    assert_eq!(code(json!([first, user("a"), first])).unwrap(), "compaction_block_ambiguous");
+}
+
+#[test]
 fn markers_are_few_and_in_order() {
     let short = marked(text("a"), "5m");
     let automatic = json!({"type": "ephemeral"});
@@ -444,6 +466,16 @@ fn a_local_model_takes_what_claude_code_sends_and_reports_what_it_ignores() {
         local(&betas("context-management-2025-06-27"), json!({"safeguards": []})),
         "safeguards: Extra inputs",
     );
+}
+
+#[test]
+fn hints_that_a_local_model_cannot_use_are_reported() {
+    let context = betas("context-management-2025-06-27,task-budgets-2026-03-13");
+    let fields = json!({
+        "context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]},
+        "output_config": {"task_budget": {"type": "tokens", "total": 9}},
+    });
+    assert_eq!(local(&context, fields).unwrap().ignored, ["context_management", "output_config.task_budget"]);
 }
 
 #[test]
