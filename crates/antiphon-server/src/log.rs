@@ -8,6 +8,8 @@ use antiphon_protocol::{ApiError, StopReason, fresh_id};
 use axum::http::{Method, StatusCode, Uri};
 use tracing::field::display;
 
+use crate::routes::HEALTH_PATH;
+
 /// Text from a caller is cut to this many bytes.
 const MAX_TEXT: usize = 300;
 
@@ -61,6 +63,9 @@ impl Log {
 
 impl Drop for Line {
     fn drop(&mut self) {
+        if self.uri.path() == HEALTH_PATH {
+            return;
+        }
         let facts = self.facts.get_mut().unwrap_or_else(PoisonError::into_inner);
         let outcome = match (&facts.error, &facts.stop, facts.status) {
             (Some(error), ..) => error.kind.as_str(),

@@ -22,6 +22,7 @@ use crate::terminal::forgive_closed_pipe;
 #[derive(Parser)]
 #[command(name = "antiphon", version)]
 enum Command {
+    /// Serve the Messages API from a local model or a script
     Serve(Box<serve::Args>),
     /// Download and convert a model, and print the path of its GGUF file
     Pull(pull::Args),

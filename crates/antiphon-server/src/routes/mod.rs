@@ -19,6 +19,8 @@ use tower_http::decompression::RequestDecompressionLayer;
 use crate::log::Log;
 use crate::{Refusal, Server, body};
 
+pub(crate) const HEALTH_PATH: &str = "/health";
+
 pub(crate) fn router(server: Arc<Server>) -> Router {
     let api = Router::new()
         .route("/v1/messages", post(messages::create))
@@ -31,7 +33,7 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
         .layer(from_fn_with_state(server, guard))
         // Added after the guard, so that a load balancer needs no key.
-        .route("/health", get(async || Json(json!({"status": "ok"}))))
+        .route(HEALTH_PATH, get(async || Json(json!({"status": "ok"}))))
         .method_not_allowed_fallback(async |method: Method| {
             Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("Method {method} is not allowed here"))
         })

@@ -10,7 +10,6 @@ use serde::{Deserialize, Deserializer};
 
 const LOCAL: &str = "Local model";
 
-/// Flags come first, then `ANTIPHON_*` variables, then the config file, then defaults.
 #[derive(clap::Args, Default, Deserialize)]
 #[cfg_attr(test, derive(Debug, PartialEq))]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]

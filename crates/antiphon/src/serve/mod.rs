@@ -22,13 +22,12 @@ pub const DEFAULT_PORT: u16 = 8787;
 /// Connections that may wait to be accepted. Past the usual 128, each of a burst would lose a second.
 const BACKLOG: u32 = 4096;
 
-/// Serve the Messages API from a local model or a script
 #[derive(clap::Args)]
+#[command(after_help = "Flags come first, then the environment, then the config file.")]
 pub struct Args {
-    /// A TOML file whose [serve] table has a key for each flag [default: antiphon/config.toml in the
+    /// A TOML file whose `serve` table has a key for each flag [default: antiphon/config.toml in the
     /// user's config folder]
     #[arg(long = "config", env = "ANTIPHON_CONFIG", value_name = "FILE")]
-    #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     file: Option<PathBuf>,
     #[command(flatten)]
     config: Config,
