@@ -205,8 +205,9 @@ async fn a_slow_reply_pings_between_its_tokens() {
 fn a_faulty_script_names_the_reply_and_the_cause() {
     let faults = [
         (r#"{"content": "Hi"}"#, "a script is a JSON array of replies: "),
-        (r#"["Hi", {"text": "Hi"}]"#, "reply 1: unknown field `text`"),
-        (r#"[{"content": [{"type": "image"}]}]"#, "reply 0: content: unknown variant `image`"),
+        (r#"["Hi", {"text": "Hi"}]"#, "reply 1: text: unknown field"),
+        (r#"[{"content": [{"type": "image"}]}]"#, "reply 0: content: [0].type: unknown variant `image`"),
+        (r#"[{"status": "429"}]"#, "reply 0: status: invalid type"),
         (r#"[{"status": 200}]"#, "reply 0: status: "),
         (r#"[{"status": 429, "retry_after": -1}]"#, "reply 0: retry_after: "),
         (r#"[{"cut": true, "stop_reason": "refusal"}]"#, "reply 0: a reply ends in only one"),

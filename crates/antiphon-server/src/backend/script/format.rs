@@ -5,6 +5,7 @@ use std::time::Duration;
 use antiphon_protocol::{ApiError, ErrorKind, JsonObject, Stop, StopReason};
 use axum::http::StatusCode;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Reply;
@@ -68,10 +69,17 @@ pub(super) fn parse(json: &[u8]) -> Result<Vec<Reply>, ScriptError> {
 fn reply(entry: Value) -> Result<Reply, Fault> {
     match entry {
         Value::String(text) => Ok(Reply::new().says(text)),
-        Value::Object(fields) if fields.contains_key("status") => Failure::deserialize(fields)?.into_reply(),
-        Value::Object(fields) => Answer::deserialize(fields)?.into_reply(),
+        Value::Object(fields) if fields.contains_key("status") => {
+            read::<Failure>(fields.into())?.into_reply()
+        }
+        Value::Object(fields) => read::<Answer>(fields.into())?.into_reply(),
         _ => Err("expected a string or an object".into()),
     }
+}
+
+/// Faults open with the path of their field.
+fn read<T: DeserializeOwned>(value: Value) -> Result<T, Fault> {
+    Ok(serde_path_to_error::deserialize(value)?)
 }
 
 impl Answer {
@@ -79,7 +87,7 @@ impl Answer {
         let blocks = match self.content {
             Value::Null => Vec::new(),
             Value::String(text) => vec![Block::Text { text }],
-            blocks => Vec::deserialize(blocks).map_err(|error| format!("content: {error}"))?,
+            blocks => read(blocks).map_err(|fault| format!("content: {fault}"))?,
         };
         let reply = blocks.into_iter().fold(Reply::new(), |reply, block| match block {
             Block::Text { text } => reply.says(text),

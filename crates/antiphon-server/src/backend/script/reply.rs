@@ -1,5 +1,6 @@
 //! One scripted answer, and the steps that it plays out as.
 
+use std::iter;
 use std::time::Duration;
 
 use antiphon_protocol::{ApiError, Piece, Request, Stop, StopReason};
@@ -126,9 +127,9 @@ impl Reply {
             return Err(refusal);
         }
         self.stop_at_sequence(&limits.stop_sequences);
-        let mut tokens: Vec<_> = self.pieces.into_iter().flat_map(into_tokens).collect();
-        if tokens.len() > limits.max_tokens || limits.max_tokens == 0 {
-            tokens.truncate(limits.max_tokens);
+        let mut written = self.pieces.iter().flat_map(tokens);
+        let tokens: Vec<_> = written.by_ref().take(limits.max_tokens).collect();
+        if written.next().is_some() || limits.max_tokens == 0 {
             self.ending = Ending::Stop(StopReason::MaxTokens.into());
         }
         // Even an empty reply spends a token on ending its turn.
@@ -177,18 +178,16 @@ impl Limits {
     }
 }
 
-fn into_tokens(piece: Piece) -> Vec<Piece> {
-    let (text, wrap): (_, fn(String) -> Piece) = match piece {
+fn tokens(piece: &Piece) -> Box<dyn Iterator<Item = Piece> + '_> {
+    let (mut rest, wrap): (&str, fn(String) -> Piece) = match piece {
         Piece::Text(text) => (text, Piece::Text),
         Piece::Thinking(text) => (text, Piece::Thinking),
         Piece::ToolInput(text) => (text, Piece::ToolInput),
-        call @ Piece::ToolCall { .. } => return vec![call],
+        Piece::ToolCall { .. } => return Box::new(iter::once(piece.clone())),
     };
-    let mut rest = text.as_str();
-    let tokens = std::iter::from_fn(|| {
+    Box::new(iter::from_fn(move || {
         let token;
         (token, rest) = rest.split_at(rest.ceil_char_boundary(BYTES_PER_TOKEN));
         (!token.is_empty()).then(|| wrap(token.to_owned()))
-    });
-    tokens.collect()
+    }))
 }
