@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use antiphon_protocol::{ApiError, ModelTable, StopReason};
+use antiphon_protocol::{Accumulator, ApiError, Block, ModelTable, StopReason};
 use antiphon_server::{Reply, Script, ScriptServer};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use crate::http::{Http, ask, outline, skip, split};
@@ -217,5 +220,42 @@ fn a_faulty_script_names_the_reply_and_the_cause() {
     for (json, start) in faults {
         let message = Script::from_json(json).unwrap_err().to_string();
         assert!(message.starts_with(start), "{message}");
+    }
+}
+
+/// Without the ids, which are fresh in every reply.
+fn essence(mut message: Value) -> Value {
+    message["id"].take();
+    message["content"].as_array_mut().unwrap().iter_mut().for_each(|block| _ = block["id"].take());
+    message
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_stream_folds_to_the_plain_reply(
+        parts in vec((0..3, "[ab \n\r\"é猫🦀]{0,12}"), 0..5),
+        max_tokens in 1..40_u64,
+    ) {
+        let reply = parts.into_iter().fold(Reply::new(), |reply, (kind, text)| match kind {
+            0 => reply.says(text),
+            1 => reply.thinks(text),
+            _ => reply.calls("note", json!({"text": text})),
+        });
+        let request = |stream| ask(SONNET, json!({"max_tokens": max_tokens, "stop_sequences": ["ab"], "stream": stream}));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let (plain, events) = runtime.block_on(async {
+            let (_server, http) = serve(Script::new().then(reply.times(2))).await;
+            (http.post(&request(false)).await.ok().await, http.post(&request(true)).await.events().await)
+        });
+        let mut folded = Accumulator::new();
+        for event in events {
+            folded.push(&serde_json::from_value(event).unwrap()).unwrap();
+        }
+        let folded = folded.finish().unwrap();
+        prop_assert!(folded.usage.output_tokens <= max_tokens);
+        prop_assert!(folded.content.iter().filter_map(Block::as_text).all(|text| !text.contains("ab")));
+        prop_assert_eq!(essence(json!(folded)), essence(plain));
     }
 }

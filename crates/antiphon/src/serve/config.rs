@@ -165,11 +165,6 @@ impl Config {
             self.api_key.iter().flatten().all(fits_a_header),
             "api-key: a key is one or more ASCII characters, without spaces or line breaks"
         );
-        ensure!(
-            self.temperature.is_none_or(|it| (0.0..=2.0).contains(&it)),
-            "temperature: must be from 0 to 2"
-        );
-        ensure!(self.top_p.is_none_or(|it| (0.0..=1.0).contains(&it)), "top-p: must be from 0 to 1");
         Ok(())
     }
 }

@@ -59,7 +59,5 @@ fn values_that_cannot_work_are_refused() {
     let fault = |keys| file(keys).check().unwrap_err().to_string();
     assert!(fault("api-key = ''").starts_with("api-key: "));
     assert!(fault("api-key = \"key\\r\"").starts_with("api-key: "));
-    assert!(fault("temperature = nan").starts_with("temperature: "));
-    assert!(fault("top-p = 1.5").starts_with("top-p: "));
     assert!(fault("model = 'm'\nscript = 's'").contains("not both"));
 }
