@@ -65,6 +65,8 @@ fn stays_inside(file: &str) -> bool {
 /// The hub answers alike for a repository that is missing, private or gated.
 fn explained<T>(result: Result<T, HFError>, what: &str) -> Result<T, Error> {
     let advice = match result {
+        // The wrapper only repeats its source.
+        Err(HFError::Request { source, .. }) => return Err(source).doing(|| what.into()),
         Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. }) => {
             " (check the name; a private or gated model needs HF_TOKEN or `hf auth login`)"
         }
