@@ -51,7 +51,9 @@ impl Architecture {
 /// Writes the same model every time.
 pub(crate) fn write(architecture: Architecture, path: &Path) {
     let mut model = Model { random: fastrand::Rng::with_seed(7), tensors: Vec::new(), data: Vec::new() };
-    model.matrix("token_embd.weight", VOCABULARY, WIDTH, 4.0);
+    // Gemma multiplies embeddings by the root of the width, which would drown out the context.
+    let embedding_gain = if architecture == Architecture::SlidingWindow { 0.5 } else { 4.0 };
+    model.matrix("token_embd.weight", VOCABULARY, WIDTH, embedding_gain);
     model.norm("output_norm", WIDTH);
     model.matrix("output.weight", VOCABULARY, WIDTH, 3.0)[256 * WIDTH as usize..].fill(0.0);
     for (layer, attends) in architecture.layout().1.into_iter().enumerate() {

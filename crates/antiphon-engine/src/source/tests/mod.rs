@@ -2,6 +2,7 @@ mod conversion;
 mod fetching;
 mod fixture;
 mod mock_hub;
+mod numerics;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
