@@ -81,7 +81,12 @@ impl Abilities {
             "batch": flag(false),
             "citations": flag(false),
             "code_execution": flag(false),
-            "context_management": flag(false),
+            "context_management": {
+                "supported": true,
+                "clear_thinking_20251015": flag(true),
+                "clear_tool_uses_20250919": flag(false),
+                "compact_20260112": flag(false),
+            },
             "effort": {
                 "supported": self.thinking,
                 "low": thinks, "medium": thinks, "high": thinks, "xhigh": thinks, "max": thinks,

@@ -34,7 +34,9 @@ impl ScriptServer {
 
     /// A client's handle on the current Sonnet, whose rules the server then applies.
     pub fn model(&self) -> antiphon_client::Model {
-        antiphon_client::Client::new(&self.url, "test-key").expect("the URL is ours").model("claude-sonnet-5-6")
+        antiphon_client::Client::new(&self.url, "test-key")
+            .expect("the URL is ours")
+            .model("claude-sonnet-5-6")
     }
 
     /// The requests for a message so far, in order, including those that were refused.
