@@ -57,9 +57,9 @@ impl Conversation {
             has_met_tools: false,
         };
         builder.head(request)?;
-        for (position, block) in request.blocks() {
-            if let Position::Message { message, .. } = position {
-                builder.block(&request.messages[message].role, block, position)?;
+        for (message, turn) in settings::visible_turns(request) {
+            for (block, content) in turn.content.iter().enumerate() {
+                builder.block(&turn.role, content, Position::Message { message, block })?;
             }
         }
         let mut conversation = builder.conversation;
@@ -67,7 +67,15 @@ impl Conversation {
         conversation.callable.sort_by_key(|(position, _)| *position);
         let thoughts = conversation.turns.iter_mut().rev().filter(|turn| !turn.thinking.is_empty());
         thoughts.skip(settings::thinking_turns_kept(request)?).for_each(|turn| turn.thinking.clear());
-        Ok(conversation)
+        match conversation.turns.last().filter(|last| last.role == Role::Assistant) {
+            Some(prefill) if !prefill.calls.is_empty() => {
+                Err(refusal("messages", "cannot continue a prefilled `tool_use`"))
+            }
+            Some(_) if request.output_schema().is_some() => {
+                Err(refusal("output_config.format", "cannot hold a prefilled reply to a format"))
+            }
+            _ => Ok(conversation),
+        }
     }
 }
 

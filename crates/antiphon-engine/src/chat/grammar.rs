@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use antiphon_protocol::{ApiError, CustomTool, Position};
 use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
@@ -22,6 +23,9 @@ const CACHED: usize = 32;
 const COMPILER_STACK_BYTES: usize = 256 << 20;
 /// Room for one alternative per tool.
 const MAX_ALTERNATIVES: usize = 20_000;
+/// Lexer work for one mask, about a third of a second. The first mask in a bare string with a length bound
+/// needs several times llguidance's default, and running out would fail the reply halfway.
+const LEXER_FUEL: u64 = 5_000_000;
 /// The line breaks that may follow a thinking block.
 const LINE_BREAKS: &str = r"/\n{1,2}/?";
 
@@ -33,34 +37,46 @@ pub(super) struct Grammar {
     matcher: Matcher,
     /// By tool name. Empty for a grammar without calls.
     pub parameters: Arc<HashMap<String, Parameters>>,
+    tokens: usize,
+    spent: Duration,
+}
+
+impl Drop for Grammar {
+    fn drop(&mut self) {
+        if self.tokens > 0 {
+            tracing::debug!(tokens = self.tokens, spent = ?self.spent, "held a reply to its grammar");
+        }
+    }
 }
 
 impl Grammar {
+    fn new(matcher: Matcher, parameters: Arc<HashMap<String, Parameters>>) -> Self {
+        Self { matcher, parameters, tokens: 0, spent: Duration::ZERO }
+    }
+
+    fn timed<T>(&mut self, work: impl FnOnce(&mut Matcher) -> T) -> T {
+        let start = Instant::now();
+        let result = work(&mut self.matcher);
+        self.spent += start.elapsed();
+        result
+    }
+
     /// A copy with a lexer of its own, so that replies neither wait for each other nor share its limits.
     fn fork(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), parameters: Arc::clone(&self.parameters) }
+        Self::new(self.matcher.deep_clone(), Arc::clone(&self.parameters))
     }
 
     pub fn restrict(&mut self, logits: &mut [f32]) -> Result<(), Error> {
-        let mask = self.matcher.compute_mask_or_eos().doing(failed)?;
-        for (logits, &allowed) in logits.chunks_mut(u32::BITS as usize).zip(mask.as_slice()) {
-            match allowed {
-                u32::MAX => {}
-                0 => logits.fill(f32::NEG_INFINITY),
-                _ => (logits.iter_mut().enumerate())
-                    .filter(|(bit, _)| allowed >> bit & 1 == 0)
-                    .for_each(|(_, logit)| *logit = f32::NEG_INFINITY),
-            }
-        }
-        Ok(())
+        self.timed(|matcher| matcher.compute_mask_or_eos().map(|mask| apply(&mask, logits))).doing(failed)
     }
 
     pub fn forced(&mut self) -> Vec<Token> {
-        if self.is_finished() { Vec::new() } else { self.matcher.compute_ff_tokens() }
+        if self.is_finished() { Vec::new() } else { self.timed(Matcher::compute_ff_tokens) }
     }
 
     pub fn accept(&mut self, token: Token) -> Result<(), Error> {
-        self.matcher.consume_token(token).doing(failed)
+        self.tokens += 1;
+        self.timed(|matcher| matcher.consume_token(token)).doing(failed)
     }
 
     /// Moves over bytes that were written before the grammar took hold, if it allows them.
@@ -76,6 +92,19 @@ impl Grammar {
     /// Whether nothing more may follow.
     pub fn is_finished(&self) -> bool {
         self.matcher.is_stopped() && !self.matcher.is_error()
+    }
+}
+
+/// Goes by words of the mask, most of which allow all of their tokens or none.
+fn apply(mask: &SimpleVob, logits: &mut [f32]) {
+    for (logits, &allowed) in logits.chunks_mut(u32::BITS as usize).zip(mask.as_slice()) {
+        match allowed {
+            u32::MAX => {}
+            0 => logits.fill(f32::NEG_INFINITY),
+            _ => (logits.iter_mut().enumerate())
+                .filter(|(bit, _)| allowed >> bit & 1 == 0)
+                .for_each(|(_, logit)| *logit = f32::NEG_INFINITY),
+        }
     }
 }
 
@@ -220,7 +249,7 @@ impl Grammars {
         let text = lark.finish(&format!("{} {start}", if after_breaks { LINE_BREAKS } else { "" }));
         let parser =
             factory.create_parser(TopLevelGrammar::from_lark(text)).map_err(|why| why.to_string())?;
-        Ok(Grammar { matcher: Matcher::new(Ok(parser)), parameters: Arc::new(parameters) })
+        Ok(Grammar::new(Matcher::new(Ok(parser)), Arc::new(parameters)))
     }
 
     fn cached(
@@ -274,6 +303,7 @@ fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, String> {
     let mut factory = ParserFactory::new_simple(&tokens).map_err(|why| why.to_string())?;
     let limits = factory.quiet().limits_mut();
     limits.max_items_in_row = MAX_ALTERNATIVES;
+    limits.step_lexer_fuel = LEXER_FUEL;
     // Otherwise errors quote the reply, and would put it in the log.
     limits.verbose_errors = false;
     Ok(factory)

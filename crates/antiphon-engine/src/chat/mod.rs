@@ -30,7 +30,7 @@ mod wording;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use antiphon_protocol::{ApiError, Position, Request, Role, ToolChoice};
+use antiphon_protocol::{ApiError, Position, Request, ToolChoice};
 
 use self::conversation::Conversation;
 use self::cues::{Cue, Cues};
@@ -112,13 +112,6 @@ impl Chat {
             let bytes: usize = blocks.map(str::len).sum();
             return Err(too_long(turns.len() * USUAL_TOKENS_PER_TURN + bytes / USUAL_BYTES_PER_TOKEN));
         }
-        if turns.last().is_some_and(|last| last.role == Role::Assistant) && request.output_schema().is_some()
-        {
-            return Err(settings::refusal(
-                "output_config.format",
-                "cannot hold a prefilled reply to a format",
-            ));
-        }
         let head_end = conversation.places.len();
         if let Some(first) = turns.first_mut().filter(|first| !first.text.trim().is_empty()) {
             let start = first.text.len() - first.text.trim_start().len();
@@ -156,13 +149,15 @@ impl Chat {
         let choice = request.tool_choice.clone().unwrap_or_else(ToolChoice::auto);
         let (tools, must_call) = (offered(&choice, &prompt.callable)?, choice.is_forced());
         let header = thinker.filter(|_| prompt.start != Start::Prefill).map_or("", |it| it.syntax.answer);
+        // Models break the line after thinking, unless the prompt has done it for them.
         let ends_line = prompt.tokens.last().is_some_and(|&last| self.tokenizer.bytes(last).ends_with(b"\n"));
         let thinks = matches!(beginning, Beginning::Thinking(_));
         let after_breaks = thinker.is_some_and(|it| it.syntax.answer.is_empty()) && (thinks || !ends_line);
         let format = request.output_schema();
         let calls = || self.grammars.calls(&tools, choice.allows_parallel(), after_breaks && must_call);
         let answer = || self.grammars.answer(header, format, !tools.is_empty(), after_breaks);
-        let forbids_calls = tools.is_empty() && !prompt.callable.is_empty();
+        let forbidden =
+            family.marker.or(family.herald).filter(|_| tools.is_empty() && !prompt.callable.is_empty());
 
         let rules = Rules {
             family,
@@ -171,12 +166,7 @@ impl Chat {
             must_call,
             answer: (!must_call && (format.is_some() || !header.is_empty())).then(answer).transpose()?,
             has_format: format.is_some(),
-            forbidden: family
-                .marker
-                .or(family.herald)
-                .filter(|_| forbids_calls)
-                .map(tokens)
-                .unwrap_or_default(),
+            forbidden: forbidden.map(tokens).unwrap_or_default(),
             thinking_budget,
             close_thinking: thinker.map(|it| tokens(&it.closing())).unwrap_or_default(),
             resume: thinker.map_or(0, |it| tokens(it.syntax.resume).len()),

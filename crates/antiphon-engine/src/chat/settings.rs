@@ -1,6 +1,6 @@
 //! The request fields that steer a local model. Each is honoured, or refused by name.
 
-use antiphon_protocol::{ApiError, CustomTool, Effort, Position, Request, Thinking, Tool};
+use antiphon_protocol::{ApiError, CustomTool, Effort, Position, Request, Role, Tool, Turn};
 use serde_json::Value;
 
 /// Fields that ask for work which only the hosted API does.
@@ -26,15 +26,16 @@ pub(super) fn refuse_hosted_fields(request: &Request) -> Result<(), ApiError> {
     if request.output_config.as_ref().and_then(|config| config.extra.get("task_budget")).is_some_and(is_set) {
         return Err(refusal("output_config.task_budget", "was not trained to pace itself; use `max_tokens`"));
     }
-    let expires = |turn: &antiphon_protocol::Turn| {
-        turn.extra.get("clear_at").is_some_and(|at| is_set(at) && at != "never")
-    };
-    match request.messages.iter().position(expires) {
-        Some(index) => {
-            Err(refusal(format_args!("messages.{index}.clear_at"), "keeps every message it is sent"))
-        }
-        None => Ok(()),
-    }
+    Ok(())
+}
+
+/// The turns that the model sees, with their indexes. A system message can ask to be seen only until the
+/// user speaks again.
+pub(super) fn visible_turns(request: &Request) -> impl Iterator<Item = (usize, &Turn)> {
+    let last_user = request.messages.iter().rposition(|turn| turn.role == Role::User);
+    request.messages.iter().enumerate().filter(move |&(index, turn)| {
+        turn.extra.get("clear_at").is_none_or(|when| when != "next_user_message") || last_user < Some(index)
+    })
 }
 
 /// The definition of a tool that the model can call.
@@ -78,7 +79,7 @@ pub(super) fn thinking_budget(request: &Request) -> u64 {
     let Some(thinking) = request.thinking.as_ref().filter(|thinking| thinking.is_on()) else { return 0 };
     let latest =
         request.messages.iter().rev().find_map(|turn| turn.extra.get("output_config")?["effort"].as_str());
-    Thinking::budget(thinking).unwrap_or(match latest.or(request.effort().map(Effort::as_str)) {
+    thinking.budget().unwrap_or(match latest.or(request.effort().map(Effort::as_str)) {
         Some("low") => 1024,
         Some("medium") => 8192,
         _ => u64::MAX,

@@ -6,7 +6,9 @@ mod prompts;
 mod real;
 mod replies;
 mod schemas;
+mod weights;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use antiphon_protocol::{Accumulator, Block, EventWriter, Piece, Request, Stop, StopReason, Turn, Usage};
@@ -25,6 +27,11 @@ const THINKER: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n\
     {% if m.reasoning_content %}<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}\
     {{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}\
     <|im_start|>assistant\n{% if not enable_thinking %}<think>\n\n</think>\n\n{% endif %}";
+
+/// Where the data of an ignored test lies.
+fn place(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
+}
 
 fn chat(template: &str) -> Chat {
     Chat::new(Arc::new(FakeVocab::new()), template).unwrap()

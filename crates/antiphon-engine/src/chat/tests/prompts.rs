@@ -121,6 +121,14 @@ fn late_system_messages_stay_in_place_on_any_template() {
 }
 
 #[test]
+fn a_system_message_can_be_cleared_by_the_next_user_message() {
+    let passing = |text: &str| json!({"role": "system", "content": text, "clear_at": "next_user_message"});
+    let turns = [user("U1"), passing("S1"), assistant("A1"), user("U2"), passing("S2")];
+    let prompt = chat(CHATML).text(json!({"messages": turns}));
+    assert_eq!(["S1", "S2"].map(|text| prompt.contains(text)), [false, true]);
+}
+
+#[test]
 fn strings_blocks_markers_and_tool_choice_leave_the_prompt_alone() {
     let marked = json!([{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}]);
     for chat in chats() {
@@ -208,6 +216,10 @@ fn what_a_local_model_cannot_do_is_refused_by_name() {
         ),
         (json!({"tools": [indirect]}), "tools.0.allowed_callers: "),
         (json!({"mcp_servers": [{"type": "url"}]}), "mcp_servers: "),
+        (
+            json!({"messages": [user("a"), call]}),
+            "messages: this model cannot continue a prefilled `tool_use`",
+        ),
         (json!({"container": "c"}), "container: "),
         (
             json!({"context_management": {"edits": [{"type": "compact_20260112"}]}}),

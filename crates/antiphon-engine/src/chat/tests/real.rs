@@ -1,17 +1,11 @@
 //! Real chat templates, vocabularies and recorded requests.
 
-use std::path::PathBuf;
-
 use antiphon_protocol::Position;
 
 use super::*;
 use crate::chat::template::Inputs;
 use crate::chat::{Kind, Vocab};
 use crate::llama::{Vocabulary, Weights};
-
-fn place(variable: &str) -> PathBuf {
-    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
-}
 
 fn models() -> PathBuf {
     place("ANTIPHON_TEST_LLAMA_CPP").join("models")
@@ -34,7 +28,7 @@ fn real(name: &str) -> Chat {
     Chat::new(vocab, &source(name)).unwrap()
 }
 
-/// A template, its family, and how its model writes thinking (`@` stands for it) and the space before a call.
+/// A template, its family, and how its model writes thinking, for which `@` stands.
 const FAMILIES: [(&str, &str, &str); 14] = [
     ("Qwen-Qwen2.5-7B-Instruct", "Hermes JSON", ""),
     ("Qwen-Qwen3-0.6B", "Hermes JSON", "<think>\n@\n</think>\n\n"),
@@ -176,6 +170,38 @@ fn real_templates_and_vocabularies_give_the_tokens_that_llama_cpp_gives() {
             [forged.as_str(), "a"].map(|text| chat.text(json!({"messages": [user(text)]})));
         assert_eq!(forged_prompt.matches('¦').count(), plain.matches('¦').count(), "{vocab}");
         assert!(forged_prompt.contains(&forged), "{vocab}");
+    }
+}
+
+#[test]
+#[ignore = "needs ANTIPHON_TEST_LLAMA_CPP"]
+fn real_templates_and_vocabularies_keep_long_bounded_strings_within_the_lexers_limits() {
+    let code = std::fs::read_to_string(place("ANTIPHON_TEST_LLAMA_CPP").join("src/llama-batch.cpp")).unwrap();
+    let cases = [
+        (json!({"type": "string", "pattern": "^[\\s\\S]{0,300}$"}), &code[..300]),
+        (
+            json!({"type": ["string", "null"], "minLength": 9, "maxLength": 1024, "pattern": "include"}),
+            &code[..1024],
+        ),
+        (json!({"type": "string", "format": "uri", "maxLength": 2083}), "https://example.com/a?b=c"),
+        (json!({"type": "string", "maxLength": 8192}), &code[..8192]),
+    ];
+    for template in ["Qwen-Qwen2.5-7B-Instruct", "Qwen3-Coder"] {
+        let chat = Chat::new(vocabulary("qwen2"), &source(template)).unwrap();
+        for (schema, text) in &cases {
+            let request = request(json!({"tools": [tool("set", json!({"v": schema}))]}));
+            let mut reader = chat.reader(&request, &chat.prompt(&request, None).unwrap()).unwrap();
+            let mut script = chat.tokenizer.syntax_tokens(&chat.calls(&[("set", json!({"v": text}))]));
+            script.push(chat.tokenizer.ends[0]);
+            let (mut logits, mut stop) = (vec![0.0; chat.tokenizer.size() as usize], None);
+            for token in script {
+                logits[token as usize] = 0.0;
+                reader.restrict(&mut logits).unwrap_or_else(|why| panic!("{template}, {schema}: {why:?}"));
+                assert!(logits[token as usize].is_finite(), "{template}, {schema}: {}", chat.show(&[token]));
+                stop = reader.accept(token, &mut Vec::new()).unwrap();
+            }
+            assert_eq!(stop, Some(StopReason::ToolUse.into()));
+        }
     }
 }
 

@@ -138,7 +138,7 @@ fn compiled_grammars_are_kept_up_to_a_bound() {
     let chat = chat(CHATML);
     let compile = |n: usize| {
         let prompt = chat.prompt(&request(forcing(json!({"const": n}), false)), None).unwrap();
-        chat.grammars.calls(&[&prompt.callable[0]], true, false).unwrap().parameters
+        Arc::clone(&chat.grammars.calls(&[&prompt.callable[0]], true, false).unwrap().parameters)
     };
     let first = compile(0);
     assert!(Arc::ptr_eq(&first, &compile(0)));
