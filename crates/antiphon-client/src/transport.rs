@@ -1,18 +1,21 @@
 //! One HTTP exchange: the connection pool, and reading a response within bounds of time and size.
 
 use std::net::IpAddr;
+use std::pin::{Pin, pin};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use antiphon_protocol::{ApiError, Usage};
 use bytes::Bytes;
+use futures_util::future::{Either, select};
 use reqwest::Url;
 use reqwest::header::HeaderMap;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls_platform_verifier::BuilderVerifierExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::time::{Instant, Sleep};
 
 use crate::limiter::Permit;
 use crate::retry::Advice;
@@ -64,8 +67,11 @@ pub(crate) fn header<T: FromStr>(headers: &HeaderMap, name: &str) -> Option<T> {
 
 /// Fails with [`ErrorKind::Timeout`] if `work` takes longer than `limit`.
 pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let timed_out = |_| Error::new(ErrorKind::Timeout, format!("gave up on the server after {limit:?}"));
-    tokio::time::timeout(limit, work).await.map_err(timed_out)?
+    tokio::time::timeout(limit, work).await.map_err(|_| timed_out(limit))?
+}
+
+fn timed_out(limit: Duration) -> Error {
+    Error::new(ErrorKind::Timeout, format!("gave up on the server after {limit:?}"))
 }
 
 /// A successful response whose body is still to be read.
@@ -78,6 +84,8 @@ pub(crate) struct Response {
 pub(crate) struct Body {
     inner: reqwest::Response,
     patience: Duration,
+    /// One timer for the whole body: setting up a new one costs about as much as parsing an event.
+    silence: Pin<Box<Sleep>>,
     bytes_read: usize,
 }
 
@@ -90,7 +98,7 @@ impl Response {
     ) -> Result<Self> {
         let inner = within(patience, async { request.send().await.map_err(unreachable) }).await?;
         let request_id: Option<String> = header(inner.headers(), "request-id");
-        let body = Body { inner, patience, bytes_read: 0 };
+        let body = Body { inner, patience, silence: Box::pin(tokio::time::sleep(patience)), bytes_read: 0 };
         let (status, headers) = (body.inner.status(), body.inner.headers());
         if status.is_success() {
             permit.iter_mut().for_each(|permit| permit.accepted(headers));
@@ -122,7 +130,13 @@ impl Response {
 impl Body {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
         let broke_off = |cause| Error::new(ErrorKind::Connection, "the reply broke off").because(cause);
-        let chunk = within(self.patience, async { self.inner.chunk().await.map_err(broke_off) }).await?;
+        if let Some(deadline) = Instant::now().checked_add(self.patience) {
+            self.silence.as_mut().reset(deadline);
+        }
+        let chunk = match select(pin!(self.inner.chunk()), &mut self.silence).await {
+            Either::Left((chunk, _)) => chunk.map_err(broke_off)?,
+            Either::Right(_) => return Err(timed_out(self.patience)),
+        };
         self.bytes_read += chunk.as_ref().map_or(0, Bytes::len);
         if self.bytes_read > MAX_RESPONSE_BYTES {
             let what = format!("the reply is larger than {} MiB", MAX_RESPONSE_BYTES >> 20);

@@ -1,6 +1,6 @@
 //! `antiphon check`: would the hosted API accept this request, and what would its cache do with it?
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
@@ -13,8 +13,8 @@ use antiphon_protocol::{
 use anyhow::Context as _;
 use serde_json::Value;
 
-/// The API's limit on a request body.
-const MAX_BODY_BYTES: usize = 128 << 20;
+use crate::input::{MAX_BODY_BYTES, read_bounded};
+
 /// How much of each side a diff shows before and after the first character that differs.
 const DIFF_CONTEXT_CHARS: usize = 36;
 /// The exit code when there is no verdict, as for a bad flag.
@@ -58,7 +58,7 @@ fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
     let context = Context { endpoint, version: args.api_version, betas: args.beta.iter().collect() };
 
     let mut notes = Vec::new();
-    let verdict = judge(&read(&args.file)?, &table, &context, &mut notes);
+    let verdict = judge(&read_bounded(&args.file)?, &table, &context, &mut notes);
     let request = match verdict {
         Ok(request) => request,
         Err(error) => {
@@ -72,7 +72,7 @@ fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
     report.append(&mut notes);
     if endpoint == Endpoint::Messages {
         let previous = args.previous.as_deref().map(|path| {
-            judge(&read(path)?, &table, &context, &mut Vec::new())
+            judge(&read_bounded(path)?, &table, &context, &mut Vec::new())
                 .with_context(|| format!("{} would be refused, so it caches nothing", path.display()))
         });
         forecast(&request, previous.transpose()?.as_ref(), &table, report);
@@ -84,19 +84,6 @@ fn model_table(path: Option<&Path>) -> anyhow::Result<ModelTable> {
     let Some(path) = path else { return Ok(ModelTable::builtin().clone()) };
     let extend = || anyhow::Ok(ModelTable::builtin().extended(&std::fs::read_to_string(path)?)?);
     extend().with_context(|| format!("cannot read the model table {}", path.display()))
-}
-
-/// Reads no more than it takes to know that a body is too large.
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let mut take = |source: &mut dyn Read| source.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut bytes);
-    let outcome = if path == Path::new("-") {
-        take(&mut std::io::stdin())
-    } else {
-        std::fs::File::open(path).and_then(|mut file| take(&mut file))
-    };
-    outcome.with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(bytes)
 }
 
 fn judge(
