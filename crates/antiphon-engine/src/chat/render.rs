@@ -132,9 +132,7 @@ impl Layout<'_> {
     fn generic_calls(&mut self, turn: &Turn) {
         let calls: Vec<_> = turn.calls.iter().map(|call| call.written.clone()).collect();
         self.assistant(&turn.thinking, &(turn.text.clone() + &self.dialect.family.join(&calls)));
-        let results: Vec<_> =
-            turn.calls.iter().map(|call| (call.name.as_str(), call.result.as_str())).collect();
-        self.user(&wording::results(&results));
+        self.user(&wording::results(turn.calls.iter().map(|call| call.result.as_str())));
     }
 
     /// A family that makes one call at a time gets parallel calls as a run of turns.

@@ -7,6 +7,9 @@ use crate::{Engine, Generation, Output, Settings};
 
 const SCHEMAS: u64 = 200;
 
+/// Shows the model no schema, so that the grammar gets no help and the time goes on replies.
+const BLIND: &str = "<|im_start|>user\nCall a tool.<|im_end|>\n<|im_start|>assistant\n\n";
+
 fn collect(generation: Generation) -> Generated {
     let mut pieces = Vec::new();
     for output in generation {
@@ -25,7 +28,7 @@ fn collect(generation: Generation) -> Generated {
 #[test]
 #[ignore = "needs ANTIPHON_TEST_MODEL"]
 fn on_real_weights_every_finished_call_matches_its_schema() {
-    let settings = Settings { context: Some(1024), ram_cache_mib: Some(0), ..Settings::default() };
+    let settings = Settings { context: Some(1024), chat_template: Some(BLIND.into()), ..Settings::default() };
     let engine = Engine::load(&place("ANTIPHON_TEST_MODEL"), &settings).unwrap();
     let start = |seed| {
         let schema = generated::tool_schema(&mut Rng::with_seed(seed));
