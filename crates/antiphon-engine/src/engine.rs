@@ -14,7 +14,7 @@ use crate::model::{Memory, Shape};
 use crate::reader::Reader;
 use crate::sampling::{Sampler, Sampling};
 use crate::scheduler::{Chunks, Job, Order, Output, Scheduler, Worker};
-use crate::settings::{Settings, fitting_context, machine_memory};
+use crate::settings::{Settings, fitting_context};
 use crate::store::{Disk, Store, Workspace};
 use crate::{Error, fingerprint};
 
@@ -26,6 +26,7 @@ pub struct Engine {
     chat: Chat,
     window: usize,
     threads: usize,
+    kernels: Option<&'static str>,
     sampling: Sampling,
     drafts: bool,
     /// One for each request that runs or waits.
@@ -47,6 +48,7 @@ impl Engine {
     /// Loads a GGUF file, which may take minutes.
     pub fn load(gguf: &Path, settings: &Settings) -> Result<Self, Error> {
         settings.check()?;
+        let kernels = llama::switch_kernels(settings.kernels);
         let weights = Arc::new(Weights::load(gguf)?);
         if !weights.is_generative() {
             return Err(Error::new(format!("{} is not a model that continues text", gguf.display())));
@@ -60,7 +62,7 @@ impl Engine {
         })?;
         let chat = Chat::new(Arc::new(Vocabulary::new(Arc::clone(&weights))), &template)?;
 
-        let (memory, gpu_memory) = (machine_memory(), llama::free_gpu_memory());
+        let (memory, gpu_memory) = (llama::machine_memory(), llama::free_gpu_memory());
         let window = window(&weights, settings, memory, gpu_memory)?;
         // A recurrent state is large and allocated for every sequence, so fewer are parked.
         let parked = if weights.memory() == Memory::Recurrent { 8 } else { 24 };
@@ -78,7 +80,7 @@ impl Engine {
         let worker = Worker::spawn(Scheduler::new(store, settings.parallel, chunks))?;
         let places = settings.parallel.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
         let places = Arc::new(Semaphore::new(places));
-        Ok(Self { chat, window, threads, sampling, drafts: settings.drafts, places, worker })
+        Ok(Self { chat, window, threads, kernels, sampling, drafts: settings.drafts, places, worker })
     }
 
     /// The most tokens that a prompt and its reply can have together.
@@ -154,6 +156,7 @@ impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Sampling { temperature, top_p, top_k } = self.sampling;
         write!(f, "window {} tokens, {} threads, ", self.window, self.threads)?;
+        write!(f, "{} kernels, ", self.kernels.unwrap_or("ggml's"))?;
         write!(f, "temperature {temperature}, top_p {top_p}, top_k {top_k}")
     }
 }

@@ -9,7 +9,7 @@ use crate::{Error, llama};
 /// identity instead. A file that is moved, replaced or touched counts as new, which costs only its cache.
 pub(crate) fn of(gguf: &Path) -> Result<blake3::Hash, Error> {
     let mut description = format!("{} {}", env!("CARGO_PKG_VERSION"), llama::build_description());
-    for part in parts(gguf) {
+    for part in llama::parts(gguf) {
         let cannot_read = || format!("cannot read {}", part.display());
         let (path, metadata) = (part.canonicalize().doing(cannot_read)?, part.metadata().doing(cannot_read)?);
         description += &format!(
@@ -20,16 +20,6 @@ pub(crate) fn of(gguf: &Path) -> Result<blake3::Hash, Error> {
         );
     }
     Ok(blake3::hash(description.as_bytes()))
-}
-
-/// The files of a model that may be split as `NAME-00001-of-00003.gguf`.
-fn parts(first: &Path) -> Vec<std::path::PathBuf> {
-    let split = || {
-        let (name, count) = first.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-00001-of-")?;
-        let part = |number: u16| first.with_file_name(format!("{name}-{number:05}-of-{count}.gguf"));
-        Some((1..=count.parse().ok()?).map(part).collect())
-    };
-    split().unwrap_or_else(|| vec![first.to_owned()])
 }
 
 #[cfg(test)]

@@ -38,6 +38,8 @@ pub struct Settings {
     pub disk_cache_mib: u64,
     /// Whether to guess tokens from the prompt and verify several in one pass.
     pub drafts: bool,
+    /// Whether to use our CPU kernels in place of ggml's. It holds for the whole process.
+    pub kernels: bool,
 }
 
 impl Default for Settings {
@@ -55,6 +57,7 @@ impl Default for Settings {
             disk_cache: None,
             disk_cache_mib: 4096,
             drafts: true,
+            kernels: true,
         }
     }
 }
@@ -91,13 +94,6 @@ impl Settings {
     pub(crate) fn disk_cache_bytes(&self) -> u64 {
         self.disk_cache_mib.saturating_mul(MIB)
     }
-}
-
-/// The memory that this process may use, in bytes.
-pub(crate) fn machine_memory() -> u64 {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
 }
 
 /// The largest window whose KV pool fits in `budget` bytes, within what the model was trained on.

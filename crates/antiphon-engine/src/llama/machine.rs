@@ -1,4 +1,4 @@
-//! What llama.cpp was built for, and the devices that it found.
+//! What llama.cpp was built for, and the memory that it has to work with.
 
 use std::ffi::CStr;
 
@@ -30,4 +30,17 @@ pub(crate) fn free_gpu_memory() -> Option<u64> {
     };
     // SAFETY: the backends are started.
     (0..unsafe { sys::ggml_backend_dev_count() }).filter_map(free_on).reduce(|a, b| a + b)
+}
+
+/// Turns our kernels on or off for the whole process, and names the instruction set that they use.
+pub(crate) fn switch_kernels(on: bool) -> Option<&'static str> {
+    prepare();
+    antiphon_kernels::switch(on)
+}
+
+/// The memory that this process may use, in bytes.
+pub(crate) fn machine_memory() -> u64 {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
 }

@@ -8,6 +8,8 @@ pub(crate) mod gguf;
 mod quantize;
 mod context;
 mod machine;
+#[cfg(test)]
+mod measurements;
 mod vocab;
 mod weights;
 
@@ -20,9 +22,9 @@ use llama_cpp_sys_2 as sys;
 
 pub(crate) use quantize::Quantisation;
 pub(crate) use context::Context;
-pub(crate) use machine::{build_description, free_gpu_memory};
+pub(crate) use machine::{build_description, free_gpu_memory, machine_memory, switch_kernels};
 pub(crate) use vocab::Vocabulary;
-pub(crate) use weights::Weights;
+pub(crate) use weights::{Weights, parts};
 
 use crate::error::{Doing, Error};
 
@@ -37,6 +39,7 @@ fn prepare() {
     // SAFETY: `log` matches the callback's type, and `Once` keeps the global set-up single-threaded.
     STARTED.call_once(|| unsafe {
         sys::llama_log_set(Some(log), std::ptr::null_mut());
+        antiphon_kernels::switch(true);
         sys::llama_backend_init();
     });
     FIRST_ERROR.take();

@@ -1,10 +1,10 @@
 //! A loaded GGUF file.
 
 use std::ffi::{CStr, CString};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
-use super::{c_path, failure, prepare, sys};
+use super::{c_path, failure, machine_memory, prepare, sys};
 use crate::Error;
 use crate::model::Memory;
 
@@ -19,7 +19,15 @@ unsafe impl Sync for Weights {}
 impl Weights {
     /// Loads a GGUF file, or a split one by its first part.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        Self::load_with(path, |_| {})
+        // Weights are rearranged as they load, so a mapping of the file would only hold a second copy.
+        // But it lets a model that barely fits be paged, and a GPU may use it directly.
+        let size = parts(path).iter().filter_map(|part| part.metadata().ok()).map(|it| it.len()).sum::<u64>();
+        let read_whole = size < machine_memory() / 2 && super::free_gpu_memory().is_none();
+        Self::load_with(path, |params| {
+            if read_whole {
+                params.load_mode = sys::LLAMA_LOAD_MODE_NONE;
+            }
+        })
     }
 
     /// Loads the vocabulary and metadata alone.
@@ -117,4 +125,14 @@ impl Drop for Weights {
         // SAFETY: contexts and vocabularies hold an `Arc` of the weights, so none is left.
         unsafe { sys::llama_model_free(self.raw()) }
     }
+}
+
+/// The files of a model that may be split as `NAME-00001-of-00003.gguf`.
+pub(crate) fn parts(first: &Path) -> Vec<PathBuf> {
+    let split = || {
+        let (name, count) = first.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-00001-of-")?;
+        let part = |number: u16| first.with_file_name(format!("{name}-{number:05}-of-{count}.gguf"));
+        Some((1..=count.parse().ok()?).map(part).collect())
+    };
+    split().unwrap_or_else(|| vec![first.to_owned()])
 }

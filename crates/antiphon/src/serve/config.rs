@@ -80,6 +80,10 @@ pub struct Config {
     #[arg(long, env = "ANTIPHON_DRAFTS", value_name = "on|off", help_heading = LOCAL)]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub drafts: Option<bool>,
+    /// Whether antiphon's CPU kernels run in place of llama.cpp's [default: on]
+    #[arg(long, env = "ANTIPHON_KERNELS", value_name = "on|off", help_heading = LOCAL)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub kernels: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -155,6 +159,7 @@ impl Config {
             disk_cache: self.disk_cache.or(file.disk_cache),
             disk_cache_mib: self.disk_cache_mib.or(file.disk_cache_mib),
             drafts: self.drafts.or(file.drafts),
+            kernels: self.kernels.or(file.kernels),
         }
     }
 

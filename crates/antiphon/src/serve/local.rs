@@ -40,5 +40,6 @@ fn settings(config: &Config) -> anyhow::Result<Settings> {
         disk_cache: disk_cache.map(|folder| folder.join("kv")),
         disk_cache_mib: config.disk_cache_mib.unwrap_or(defaults.disk_cache_mib),
         drafts: config.drafts.unwrap_or(defaults.drafts),
+        kernels: config.kernels.unwrap_or(defaults.kernels),
     })
 }

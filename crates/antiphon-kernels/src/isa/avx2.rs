@@ -1,0 +1,84 @@
+//! AVX2, which multiplies bytes into 16-bit sums that have to be widened before they overflow.
+
+use std::arch::x86_64::*;
+
+use super::{Isa, Task, intrinsics};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+
+    intrinsics! {
+        fn pair_sums(codes: __m256i, values: i32) -> __m256i = _mm256_maddubs_epi16(codes, _mm256_set1_epi32(values));
+        fn add_16(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
+        fn add_32(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn widen(sums: __m256i, factor: i16) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(factor));
+    }
+}
+
+impl Isa for Avx2 {
+    const LANES: usize = 8;
+    type Int = __m256i;
+    type Float = __m256;
+
+    fn run(self, task: impl Task) {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled(isa: Avx2, task: impl Task) {
+            task.run(isa);
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { enabled(self, task) }
+    }
+
+    #[inline(always)]
+    fn dot(self, codes: &[__m256i], values: &[i32], bits: u32) -> __m256i {
+        let zero = self.int(0);
+        if bits == 8 {
+            // Even one pair of full bytes can overflow, so the nibbles go separately.
+            let (mut low, mut high) = (zero, zero);
+            for (&code, &value) in codes.iter().zip(values) {
+                low = self.add_16(low, self.pair_sums(self.field(code, 0, 0x0f0f_0f0f), value));
+                high = self.add_16(high, self.pair_sums(self.field(code, 4, 0x0f0f_0f0f), value));
+            }
+            return self.add_32(self.widen(low, 1), self.widen(high, 16));
+        }
+        let steps_that_fit = (i16::MAX as usize / (2 * 127 * ((1 << bits) - 1))).min(codes.len());
+        let mut total = zero;
+        for first in 0..codes.len() / steps_that_fit {
+            let mut sums = zero;
+            for step in first * steps_that_fit..(first + 1) * steps_that_fit {
+                sums = self.add_16(sums, self.pair_sums(codes[step], values[step]));
+            }
+            total = self.add_32(total, self.widen(sums, 1));
+        }
+        total
+    }
+
+    intrinsics! {
+        fn int(value: u32) -> __m256i = _mm256_set1_epi32(value.cast_signed());
+        fn load_words(bytes: &[u8]) -> __m256i = _mm256_loadu_si256(bytes[..32].as_ptr().cast());
+        fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        fn shift_left(a: __m256i, bits: u32) -> __m256i = _mm256_sllv_epi32(a, _mm256_set1_epi32(bits.cast_signed()));
+        fn shift_right(a: __m256i, bits: u32) -> __m256i = _mm256_srlv_epi32(a, _mm256_set1_epi32(bits.cast_signed()));
+        fn to_float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn float(value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn load(values: &[f32]) -> __m256 = _mm256_loadu_ps(values[..8].as_ptr());
+        fn load_halves(bytes: &[u8]) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+        fn store(a: __m256, values: &mut [f32]) = _mm256_storeu_ps(values[..8].as_mut_ptr(), a);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn to_bits(a: __m256) -> __m256i = _mm256_castps_si256(a);
+        fn with_bits(a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+    }
+}

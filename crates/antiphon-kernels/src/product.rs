@@ -1,0 +1,133 @@
+//! Packed weights times a batch of tokens.
+//!
+//! Inputs are quantised to bytes, as ggml does. A group of weights is decoded into registers once
+//! and then meets each token of a tile in turn, so the cost is even in the number of tokens.
+
+use crate::formats::{Format, GROUP};
+use crate::isa::{Isa, MAX_LANES, ROUNDING, Task, prefetch};
+
+/// The most tokens that share one decoding of the weights.
+pub(crate) const TILE: usize = 32;
+/// How far ahead of their use weights are fetched, in bytes.
+const READ_AHEAD: usize = 2048;
+
+/// 32 values of one token. A tile holds its first group for every token, then its second, and so on.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Input {
+    /// Four signed bytes each.
+    codes: [i32; GROUP / 4],
+    scale: f32,
+    /// The sums of the quantised values: all of them, and each half.
+    sum: f32,
+    half_sums: [f32; 2],
+}
+
+/// Quantises `values`, handing each group to `put` with its number.
+pub(crate) struct Quantise<'a, P> {
+    pub values: &'a [f32],
+    pub put: P,
+}
+
+impl<P: FnMut(usize, Input)> Task for Quantise<'_, P> {
+    #[inline(always)]
+    fn run<I: Isa>(mut self, _: I) {
+        for (index, values) in self.values.as_chunks::<GROUP>().0.iter().enumerate() {
+            // As integers, so that the loop vectorises and a NaN wins.
+            let mut largest = 0;
+            for value in values {
+                largest = largest.max(value.abs().to_bits());
+            }
+            let scale = f32::from_bits(largest) / 127.0;
+            let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
+            let (mut bytes, mut sums) = ([0; GROUP], [0; 2]);
+            for (at, value) in values.iter().enumerate() {
+                bytes[at] = (value * inverse + ROUNDING).to_bits() as u8;
+                sums[at / 16] += i32::from(bytes[at].cast_signed());
+            }
+            let half_sums = [scale * sums[0] as f32, scale * sums[1] as f32];
+            let mut input = Input { scale, sum: half_sums[0] + half_sums[1], half_sums, ..Input::default() };
+            for (code, bytes) in input.codes.iter_mut().zip(bytes.as_chunks().0) {
+                *code = i32::from_le_bytes(*bytes);
+            }
+            (self.put)(index, input);
+        }
+    }
+}
+
+/// Multiplies some panels by one tile of tokens.
+///
+/// `put` gets a token's number in the tile, the first row of a panel counted from the first of
+/// `panels`, and one result for each lane.
+pub(crate) struct Multiply<'a, P> {
+    pub format: Format,
+    pub columns: usize,
+    pub panels: &'a [u8],
+    pub tile: &'a [Input],
+    pub put: P,
+}
+
+impl<P: FnMut(usize, usize, &[f32])> Task for Multiply<'_, P> {
+    #[inline(always)]
+    fn run<I: Isa>(self, isa: I) {
+        // Each arm is compiled with its format as a constant.
+        match self.format {
+            Format::Q4_0 => self.in_format(isa, Format::Q4_0),
+            Format::Q8_0 => self.in_format(isa, Format::Q8_0),
+            Format::Q4_K => self.in_format(isa, Format::Q4_K),
+            Format::Q6_K => self.in_format(isa, Format::Q6_K),
+        }
+    }
+}
+
+impl<P: FnMut(usize, usize, &[f32])> Multiply<'_, P> {
+    #[inline(always)]
+    fn in_format<I: Isa>(mut self, isa: I, format: Format) {
+        let tokens = self.tile.len() / (self.columns / GROUP);
+        let mut totals = [isa.float(0.0); TILE];
+        let totals = &mut totals[..tokens];
+        for (index, panel) in self.panels.chunks_exact(I::LANES * format.row_bytes(self.columns)).enumerate()
+        {
+            totals.fill(isa.float(0.0));
+            let mut tile = self.tile;
+            for block in panel.chunks_exact(I::LANES * format.bytes()) {
+                let groups = format.values() / GROUP;
+                for group in 0..groups {
+                    let share = block.len() / groups;
+                    prefetch(block.as_ptr().wrapping_add(READ_AHEAD + group * share), share);
+                    let inputs;
+                    (inputs, tile) = tile.split_at(tokens);
+                    add_group(isa, format, block, group, inputs, totals);
+                }
+            }
+            for (token, &total) in totals.iter().enumerate() {
+                let mut results = [0.0; MAX_LANES];
+                isa.store(total, &mut results);
+                (self.put)(token, index * I::LANES, &results[..I::LANES]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_group<I: Isa>(
+    isa: I,
+    format: Format,
+    block: &[u8],
+    index: usize,
+    inputs: &[Input],
+    totals: &mut [I::Float],
+) {
+    let group = format.group(isa, block, index);
+    let parts = if format.is_halved() { 2 } else { 1 };
+    let steps = group.codes.len() / parts;
+    for (total, input) in totals.iter_mut().zip(inputs) {
+        for part in 0..parts {
+            let range = part * steps..(part + 1) * steps;
+            let dot = isa.to_float(isa.dot(&group.codes[range.clone()], &input.codes[range], format.bits()));
+            let sum = if format.is_halved() { input.half_sums[part] } else { input.sum };
+            *total = isa.mul_add(group.offsets[part], isa.float(sum), *total);
+            *total = isa.mul_add(dot, isa.mul(group.scales[part], isa.float(input.scale)), *total);
+        }
+    }
+}

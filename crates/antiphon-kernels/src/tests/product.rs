@@ -1,0 +1,150 @@
+use half::f16;
+use llama_cpp_sys_2 as sys;
+
+use super::{Machine, between};
+use crate::formats::{Format, GROUP};
+use crate::product::{Input, Multiply, Quantise, TILE};
+
+const FORMATS: [(Format, sys::ggml_type); 4] = [
+    (Format::Q4_0, sys::GGML_TYPE_Q4_0),
+    (Format::Q8_0, sys::GGML_TYPE_Q8_0),
+    (Format::Q4_K, sys::GGML_TYPE_Q4_K),
+    (Format::Q6_K, sys::GGML_TYPE_Q6_K),
+];
+
+/// Blocks of any bits, or of the largest or smallest codes throughout.
+fn weights(rng: &mut fastrand::Rng, format: Format, values: usize) -> Vec<u8> {
+    let mut bytes = vec![0; format.row_bytes(values)];
+    for block in bytes.chunks_exact_mut(format.bytes()) {
+        match [0x00, 0xff, 0x7f, 0x80].get(rng.usize(..8)) {
+            Some(&extreme) => block.fill(extreme),
+            None => rng.fill(block),
+        }
+        for half in block[format.halves()].as_chunks_mut().0 {
+            let limit = [0.0, 1e-6, 0.01, 0.01, 0.01, 6e4][rng.usize(..6)];
+            *half = f16::from_f32(between(rng, limit)).to_le_bytes();
+        }
+    }
+    bytes
+}
+
+/// What ggml says that the weights are.
+fn decode(kind: sys::ggml_type, bytes: &[u8], count: usize) -> Vec<f32> {
+    let mut values = vec![0.0; count];
+    // SAFETY: `bytes` holds whole blocks for `count` values.
+    unsafe {
+        (*sys::ggml_get_type_traits(kind)).to_float.unwrap()(
+            bytes.as_ptr().cast(),
+            values.as_mut_ptr(),
+            count as i64,
+        )
+    };
+    values
+}
+
+/// Values that bytes hold exactly, so that only the kernel's own error is left.
+fn exact_inputs(rng: &mut fastrand::Rng, count: usize) -> Vec<f32> {
+    let mut values = Vec::new();
+    while values.len() < count {
+        let (scale, all) = ([0.0, 1e-20, 1.0, 0.03, 1e15][rng.usize(..5)], [127, -127].get(rng.usize(..4)));
+        let mut group: [i8; GROUP] = std::array::from_fn(|_| all.copied().unwrap_or(rng.i8(-127..=127)));
+        group[rng.usize(..GROUP)] = all.copied().unwrap_or(-127);
+        values.extend(group.map(|code| f32::from(code) * scale));
+    }
+    values
+}
+
+/// The results by token, then by row.
+fn multiply(
+    machine: Machine,
+    format: Format,
+    weights: &[u8],
+    inputs: &[f32],
+    columns: usize,
+) -> Vec<Vec<f32>> {
+    let (rows, tokens) = (weights.len() / format.row_bytes(columns), inputs.len() / columns);
+    let padded = rows.next_multiple_of(machine.lanes());
+    let mut panels = vec![0xee; padded * format.row_bytes(columns)];
+    format.pack(weights, columns, machine.lanes(), &mut panels);
+    let mut tile = vec![Input::default(); inputs.len() / GROUP];
+    for (token, values) in inputs.chunks(columns).enumerate() {
+        machine.run(Quantise { values, put: |group, input| tile[group * tokens + token] = input });
+    }
+    let mut results = vec![vec![f32::NAN; padded]; tokens];
+    let put = |token: usize, row: usize, values: &[f32]| {
+        results[token][row..][..values.len()].copy_from_slice(values)
+    };
+    machine.run(Multiply { format, columns, panels: &panels, tile: &tile, put });
+    results
+}
+
+#[test]
+fn products_match_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (machine, (format, kind)) in
+        Machine::all().flat_map(|machine| FORMATS.map(|format| (machine, format)))
+    {
+        for _ in 0..60 {
+            let (rows, tokens, columns) =
+                (rng.usize(1..40), rng.usize(1..=TILE), format.values() * rng.usize(1..4));
+            let (weights, inputs) =
+                (weights(&mut rng, format, rows * columns), exact_inputs(&mut rng, tokens * columns));
+            let (decoded, results) = (
+                decode(kind, &weights, rows * columns),
+                multiply(machine, format, &weights, &inputs, columns),
+            );
+            for (input, results) in inputs.chunks(columns).zip(results) {
+                for (row, result) in decoded.chunks(columns).zip(results) {
+                    let expected: f64 =
+                        row.iter().zip(input).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
+                    // Codes and offsets are summed apart, so rounding goes by the scales, not the result.
+                    let scales = weights_bound(format, row, input);
+                    let error = (f64::from(result) - expected).abs();
+                    assert!(
+                        error <= 2e-5 * scales,
+                        "{format:?} on {}: {result}, not {expected}",
+                        machine.name()
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// The sum of the inputs' sizes, each times the largest weight of its block.
+fn weights_bound(format: Format, row: &[f32], input: &[f32]) -> f64 {
+    let block = |(weights, inputs): (&[f32], &[f32])| {
+        let largest = weights.iter().fold(0.0_f32, |largest, weight| largest.max(weight.abs()));
+        f64::from(largest) * inputs.iter().map(|input| f64::from(input.abs())).sum::<f64>()
+    };
+    row.chunks(format.values()).zip(input.chunks(format.values())).map(block).sum()
+}
+
+#[test]
+fn inputs_are_rounded_to_the_nearest_of_255_steps_and_a_nan_spreads() {
+    // Row `n` picks out value `n`.
+    let identity: Vec<u8> = (0..GROUP)
+        .flat_map(|row| {
+            f16::ONE.to_le_bytes().into_iter().chain((0..GROUP).map(move |column| u8::from(row == column)))
+        })
+        .collect();
+    let mut rng = fastrand::Rng::with_seed(2);
+    for machine in Machine::all() {
+        for limit in [1e-44, 1e-30, 1.0, 1e30] {
+            let inputs: Vec<_> = (0..TILE * GROUP).map(|_| between(&mut rng, limit)).collect();
+            let results = multiply(machine, Format::Q8_0, &identity, &inputs, GROUP).concat();
+            let tolerance = (limit * 0.505 / 127.0).max(1e-40);
+            assert!(
+                inputs.iter().zip(results).all(|(input, result)| (input - result).abs() <= tolerance),
+                "{limit}"
+            );
+        }
+        let mut inputs = [1.0; GROUP];
+        inputs[7] = f32::NAN;
+        assert!(
+            multiply(machine, Format::Q8_0, &identity, &inputs, GROUP)[0]
+                .iter()
+                .all(|result| result.is_nan())
+        );
+    }
+}
