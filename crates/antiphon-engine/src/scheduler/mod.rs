@@ -241,19 +241,10 @@ impl<M: Model> Scheduler<M> {
     }
 }
 
-/// Takes a finished run: samples as far as its draft holds, and keeps what later requests will want.
+/// Takes a finished run, and keeps what later requests will want.
 fn commit<M: Model>(store: &mut Store<M>, job: &mut Job, run: &Run, first_index: usize) {
-    // How many of the run's tokens are known to be the job's own.
-    let mut right = (run.tokens.len() + 1 - run.outputs).min(run.tokens.len());
-    while run.outputs > 0 {
-        let agreeing = common_prefix(&run.tokens[right..], &job.tokens[run.position + right..]);
-        right += agreeing;
-        if job.has_ended() || run.position + right < job.tokens.len() {
-            break;
-        }
-        job.sample(store.logits(first_index + right - 1));
-    }
-    let len = run.position + right;
+    let verified = if run.outputs > 0 { sample_along(store, job, run, first_index) } else { run.tokens.len() };
+    let len = run.position + verified;
     store.truncate(run.seq, len);
 
     if store.shape().memory != Memory::Full && job.checkpoints.contains(&len) {
@@ -264,6 +255,18 @@ fn commit<M: Model>(store: &mut Store<M>, job: &mut Job, run: &Run, first_index:
     }
     if len >= job.prompt_len {
         job.send_pieces();
+    }
+}
+
+/// Samples for as long as the run's draft holds. Returns how many of its tokens are the job's own.
+fn sample_along<M: Model>(store: &mut Store<M>, job: &mut Job, run: &Run, first_index: usize) -> usize {
+    let mut verified = run.tokens.len() + 1 - run.outputs;
+    loop {
+        job.sample(store.logits(first_index + verified - 1));
+        verified += common_prefix(&run.tokens[verified..], &job.tokens[run.position + verified..]);
+        if job.has_ended() || run.position + verified < job.tokens.len() {
+            return verified;
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use antiphon_protocol::StopReason;
 
 use super::Scheduler;
 use super::fake::{self, FakeModel, FakeReader};
-use super::rig::{self, Answer, Ask, run_dry, text};
+use super::rig::{self, Ask, run_dry, text};
 use crate::Token;
 use crate::model::{Memory, Shape, common_prefix};
 use crate::reader::Reader;
@@ -90,7 +90,7 @@ fn whatever_happens_the_output_is_that_of_an_uncached_run() {
         let start = || scheduler(memory, window, ram, Some(folder.path()));
         let mut scheduler = start();
         let mut history: Vec<(&str, Vec<Token>)> = Vec::new();
-        let mut live: Vec<(usize, Ask, (Vec<Token>, StopReason), Answer)> = Vec::new();
+        let mut live = Vec::new();
         for round in 0..400 {
             match rng.u8(..100) {
                 0..10 => {
