@@ -196,18 +196,10 @@ fn refuse_hosted_services(body: &JsonObject) -> Verdict {
 
 /// The paths of the fields that only advise the server, and that a local model does nothing about.
 fn unused_hints(request: &Request) -> impl Iterator<Item = String> {
-    let edits = request.extra.get("context_management").and_then(|it| it["edits"].as_array());
-    let trims_context = edits.is_some_and(|edits| edits.iter().any(|edit| edit["keep"] != "all"));
     let is_set = |extra: &Extra, key: &str| extra.get(key).is_some_and(|value| !value.is_null());
-    let has_budget =
-        request.output_config.as_ref().is_some_and(|config| is_set(&config.extra, "task_budget"));
-    let top = ["fallbacks", "resumption", "speed"].into_iter().filter(move |key| is_set(&request.extra, key));
-    let top = top.chain(trims_context.then_some("context_management"));
-    let in_turns = ["output_config", "clear_at"].into_iter().filter_map(move |key| {
-        let index = request.messages.iter().position(|turn| is_set(&turn.extra, key))?;
-        Some(format!("messages.{index}.{key}"))
-    });
-    top.chain(has_budget.then_some("output_config.task_budget")).map(str::to_owned).chain(in_turns)
+    let top = ["fallbacks", "speed"].into_iter().filter(move |key| is_set(&request.extra, key));
+    let in_turn = request.messages.iter().position(|turn| is_set(&turn.extra, "output_config"));
+    top.map(str::to_owned).chain(in_turn.map(|index| format!("messages.{index}.output_config")))
 }
 
 /// Gives each setting one spelling, so that no backend can overlook the other.

@@ -470,12 +470,8 @@ fn a_local_model_takes_what_claude_code_sends_and_reports_what_it_ignores() {
 
 #[test]
 fn hints_that_a_local_model_cannot_use_are_reported() {
-    let context = betas("context-management-2025-06-27,task-budgets-2026-03-13");
-    let fields = json!({
-        "context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]},
-        "output_config": {"task_budget": {"type": "tokens", "total": 9}},
-    });
-    assert_eq!(local(&context, fields).unwrap().ignored, ["context_management", "output_config.task_budget"]);
+    let context = betas("fast-mode-2026-02-01");
+    assert_eq!(local(&context, json!({"speed": "fast"})).unwrap().ignored, ["speed"]);
 }
 
 #[test]
