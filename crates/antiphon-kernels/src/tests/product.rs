@@ -81,43 +81,40 @@ fn multiply(
 #[test]
 fn products_match_the_reference() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for (machine, (format, kind)) in
-        Machine::all().flat_map(|machine| FORMATS.map(|format| (machine, format)))
-    {
+    for (machine, (format, kind)) in Machine::all().flat_map(|machine| FORMATS.map(|it| (machine, it))) {
         for _ in 0..60 {
-            let (rows, tokens, columns) =
-                (rng.usize(1..40), rng.usize(1..=TILE), format.values() * rng.usize(1..4));
-            let (weights, inputs) =
-                (weights(&mut rng, format, rows * columns), exact_inputs(&mut rng, tokens * columns));
-            let (decoded, results) = (
-                decode(kind, &weights, rows * columns),
-                multiply(machine, format, &weights, &inputs, columns),
-            );
+            let (rows, tokens) = (rng.usize(1..40), rng.usize(1..=TILE));
+            let columns = format.values() * rng.usize(1..4);
+            let weights = weights(&mut rng, format, rows * columns);
+            let inputs = exact_inputs(&mut rng, tokens * columns);
+            let decoded = decode(kind, &weights, rows * columns);
+            let results = multiply(machine, format, &weights, &inputs, columns);
             for (input, results) in inputs.chunks(columns).zip(results) {
-                for (row, result) in decoded.chunks(columns).zip(results) {
-                    let expected: f64 =
-                        row.iter().zip(input).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
+                let rows = decoded.chunks(columns).zip(weights.chunks(format.row_bytes(columns)));
+                for ((row, blocks), result) in rows.zip(results) {
+                    let expected: f64 = row.iter().zip(input).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
                     // Codes and offsets are summed apart, so rounding goes by the scales, not the result.
-                    let scales = weights_bound(format, row, input);
-                    let error = (f64::from(result) - expected).abs();
-                    assert!(
-                        error <= 2e-5 * scales,
-                        "{format:?} on {}: {result}, not {expected}",
-                        machine.name()
-                    );
+                    let close = (f64::from(result) - expected).abs() <= 1e-6 * largest_result(format, blocks, input);
+                    assert!(close, "{format:?} on {}: {result}, not {expected}", machine.name());
                 }
             }
         }
     }
 }
 
-/// The sum of the inputs' sizes, each times the largest weight of its block.
-fn weights_bound(format: Format, row: &[f32], input: &[f32]) -> f64 {
-    let block = |(weights, inputs): (&[f32], &[f32])| {
-        let largest = weights.iter().fold(0.0_f32, |largest, weight| largest.max(weight.abs()));
-        f64::from(largest) * inputs.iter().map(|input| f64::from(input.abs())).sum::<f64>()
+/// What the product could come to with these scales, whatever the codes.
+fn largest_result(format: Format, blocks: &[u8], input: &[f32]) -> f64 {
+    let largest_code = match format {
+        Format::Q4_0 => 8.0,
+        Format::Q8_0 => 128.0,
+        Format::Q4_K => 63.0 * 15.0,
+        Format::Q6_K => 128.0 * 32.0,
     };
-    row.chunks(format.values()).zip(input.chunks(format.values())).map(block).sum()
+    let block = |(block, inputs): (&[u8], &[f32])| {
+        let scales = block[format.halves()].as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f64().abs());
+        largest_code * scales.sum::<f64>() * inputs.iter().map(|input| f64::from(input.abs())).sum::<f64>()
+    };
+    blocks.chunks(format.bytes()).zip(input.chunks(format.values())).map(block).sum()
 }
 
 #[test]
