@@ -3,7 +3,7 @@
 //! Inputs are quantised to bytes, as ggml does. A group of weights is decoded into registers once
 //! and then meets each token of a tile in turn, so the cost is even in the number of tokens.
 
-use crate::formats::{Format, GROUP};
+use crate::formats::{Format, GROUP, Group};
 use crate::isa::{Isa, MAX_LANES, ROUNDING, Task, prefetch};
 
 /// The most tokens that share one decoding of the weights.
@@ -119,15 +119,24 @@ fn add_group<I: Isa>(
     totals: &mut [I::Float],
 ) {
     let group = format.group(isa, block, index);
-    let parts = if format.is_halved() { 2 } else { 1 };
-    let steps = group.codes.len() / parts;
-    for (total, input) in totals.iter_mut().zip(inputs) {
-        for part in 0..parts {
-            let range = part * steps..(part + 1) * steps;
-            let dot = isa.to_float(isa.dot(&group.codes[range.clone()], &input.codes[range], format.bits()));
-            let sum = if format.is_halved() { input.half_sums[part] } else { input.sum };
-            *total = isa.mul_add(group.offsets[part], isa.float(sum), *total);
-            *total = isa.mul_add(dot, isa.mul(group.scales[part], isa.float(input.scale)), *total);
+    let steps = group.codes.len() / if format.is_halved() { 2 } else { 1 };
+    for part in 0..group.codes.len() / steps {
+        let codes = &group.codes[part * steps..][..steps];
+        // Each token is scaled while the next is multiplied: one token alone is a long chain of waits.
+        let mut dot = isa.dot(codes, &inputs[0].codes[part * steps..], format.bits());
+        for (token, next) in inputs[1..].iter().enumerate() {
+            let next = isa.dot(codes, &next.codes[part * steps..], format.bits());
+            add_scaled(isa, format, &group, part, dot, &inputs[token], &mut totals[token]);
+            dot = next;
         }
+        let last = inputs.len() - 1;
+        add_scaled(isa, format, &group, part, dot, &inputs[last], &mut totals[last]);
     }
+}
+
+#[inline(always)]
+fn add_scaled<I: Isa>(isa: I, format: Format, group: &Group<I>, part: usize, dot: I::Int, input: &Input, total: &mut I::Float) {
+    let sum = if format.is_halved() { input.half_sums[part] } else { input.sum };
+    *total = isa.mul_add(group.offsets[part], isa.float(sum), *total);
+    *total = isa.mul_add(isa.to_float(dot), isa.mul(group.scales[part], isa.float(input.scale)), *total);
 }

@@ -5,8 +5,6 @@ use std::slice;
 use super::{Tensor, Thread, is_on, isa, shape, source, sys};
 use crate::attention::{Attend, Attention, Rows, SIZE_STEP};
 
-/// With fewer queries for each key head, most lanes would idle and ggml is as fast.
-const MIN_QUERIES: usize = 2;
 /// How many queries share one reading of the cache.
 const MAX_QUERIES: usize = 64;
 /// The state of the heads that a thread takes together should stay in its L2 cache.
@@ -49,7 +47,7 @@ unsafe fn describe(op: &Tensor) -> Option<Attention<'_>> {
     let (queries, keys, values, mask) = (source(op, 0)?, source(op, 1)?, source(op, 2)?, source(op, 3)?);
     let [scale, position_bias, soft_cap] =
         [0, 1, 2].map(|at| f32::from_bits(op.op_params[at].cast_unsigned()));
-    let [_, tokens, query_heads, streams] = shape(queries);
+    let [_, _, query_heads, streams] = shape(queries);
     let group = query_heads / shape(keys)[2];
     let is_cache =
         |tensor: &Tensor| tensor.type_ == sys::GGML_TYPE_F16 && shape(tensor)[0].is_multiple_of(SIZE_STEP);
@@ -61,7 +59,7 @@ unsafe fn describe(op: &Tensor) -> Option<Attention<'_>> {
         && (streams, shape(mask)[2]) == (1, 1)
         && (position_bias, soft_cap) == (0.0, 0.0);
     // SAFETY: the types were checked; ggml itself requires a mask of f16 and sinks of f32.
-    (is_on() && usual && tokens * group >= MIN_QUERIES).then(|| unsafe {
+    (is_on() && usual).then(|| unsafe {
         let sinks = source(op, 4).map(|sinks| rows(sinks).data);
         Attention {
             queries: rows(queries),
