@@ -1,17 +1,17 @@
 //! Runs open-weight models for the Messages API, on llama.cpp.
 
-mod draft;
 mod chat;
+mod draft;
 mod engine;
 mod error;
 mod fingerprint;
 mod llama;
-pub mod source;
 mod model;
 mod reader;
 mod sampling;
 mod scheduler;
 mod settings;
+pub mod source;
 mod store;
 
 pub use engine::{Engine, Generation, Rendered};

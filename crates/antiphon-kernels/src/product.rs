@@ -135,7 +135,15 @@ fn add_group<I: Isa>(
 }
 
 #[inline(always)]
-fn add_scaled<I: Isa>(isa: I, format: Format, group: &Group<I>, part: usize, dot: I::Int, input: &Input, total: &mut I::Float) {
+fn add_scaled<I: Isa>(
+    isa: I,
+    format: Format,
+    group: &Group<I>,
+    part: usize,
+    dot: I::Int,
+    input: &Input,
+    total: &mut I::Float,
+) {
     let sum = if format.is_halved() { input.half_sums[part] } else { input.sum };
     *total = isa.mul_add(group.offsets[part], isa.float(sum), *total);
     *total = isa.mul_add(isa.to_float(dot), isa.mul(group.scales[part], isa.float(input.scale)), *total);

@@ -4,12 +4,12 @@
 //! writer and the quantiser have no safe wrapper.
 #![allow(unsafe_code)]
 
-pub(crate) mod gguf;
-mod quantize;
 mod context;
+pub(crate) mod gguf;
 mod machine;
 #[cfg(test)]
 mod measurements;
+mod quantize;
 mod vocab;
 mod weights;
 
@@ -20,9 +20,9 @@ use std::sync::Once;
 
 use llama_cpp_sys_2 as sys;
 
-pub(crate) use quantize::Quantisation;
 pub(crate) use context::Context;
 pub(crate) use machine::{build_description, free_gpu_memory, machine_memory, switch_kernels};
+pub(crate) use quantize::Quantisation;
 pub(crate) use vocab::Vocabulary;
 pub(crate) use weights::{Weights, parts};
 

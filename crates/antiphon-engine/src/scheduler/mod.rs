@@ -243,7 +243,8 @@ impl<M: Model> Scheduler<M> {
 
 /// Takes a finished run, and keeps what later requests will want.
 fn commit<M: Model>(store: &mut Store<M>, job: &mut Job, run: &Run, first_index: usize) {
-    let verified = if run.outputs > 0 { sample_along(store, job, run, first_index) } else { run.tokens.len() };
+    let verified =
+        if run.outputs > 0 { sample_along(store, job, run, first_index) } else { run.tokens.len() };
     let len = run.position + verified;
     store.truncate(run.seq, len);
 

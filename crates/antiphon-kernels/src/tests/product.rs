@@ -92,9 +92,11 @@ fn products_match_the_reference() {
             for (input, results) in inputs.chunks(columns).zip(results) {
                 let rows = decoded.chunks(columns).zip(weights.chunks(format.row_bytes(columns)));
                 for ((row, blocks), result) in rows.zip(results) {
-                    let expected: f64 = row.iter().zip(input).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
+                    let expected: f64 =
+                        row.iter().zip(input).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
                     // Codes and offsets are summed apart, so rounding goes by the scales, not the result.
-                    let close = (f64::from(result) - expected).abs() <= 1e-6 * largest_result(format, blocks, input);
+                    let close =
+                        (f64::from(result) - expected).abs() <= 1e-6 * largest_result(format, blocks, input);
                     assert!(close, "{format:?} on {}: {result}, not {expected}", machine.name());
                 }
             }
@@ -111,7 +113,8 @@ fn largest_result(format: Format, blocks: &[u8], input: &[f32]) -> f64 {
         Format::Q6_K => 128.0 * 32.0,
     };
     let block = |(block, inputs): (&[u8], &[f32])| {
-        let scales = block[format.halves()].as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f64().abs());
+        let scales =
+            block[format.halves()].as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f64().abs());
         largest_code * scales.sum::<f64>() * inputs.iter().map(|input| f64::from(input.abs())).sum::<f64>()
     };
     blocks.chunks(format.bytes()).zip(input.chunks(format.values())).map(block).sum()

@@ -62,7 +62,9 @@ fn step(output: Output) -> Result<Step, ApiError> {
     match output {
         Output::Started { reused } => Ok(Step::Started { reused: reused as u64 }),
         Output::Piece(piece) => Ok(Step::Piece(piece)),
-        Output::Finished { stop, output_tokens } => Ok(Step::Finished { stop, output_tokens: output_tokens as u64 }),
+        Output::Finished { stop, output_tokens } => {
+            Ok(Step::Finished { stop, output_tokens: output_tokens as u64 })
+        }
         Output::Failed(error) => Err(ApiError::internal(error.to_string())),
     }
 }
