@@ -86,13 +86,15 @@ impl<P: FnMut(usize, usize, &[f32])> Task for Attend<'_, P> {
             for (strip, bias) in biases.iter_mut().enumerate() {
                 sees_any[strip] = self.fill_bias(isa, strip, cells, bias);
             }
+            // The next block is fetched a few cells at a time, since long runs of memory come fastest.
+            let mut ahead = visible[number * BLOCK + cells.len()..].iter().take(BLOCK);
             for (head, strips) in self.heads.clone().zip(strips.chunks_exact_mut(per_head)) {
-                let next = match head + 1 < self.heads.end {
-                    true => (cells, head + 1),
-                    false => (&visible[number * BLOCK + cells.len()..], self.heads.start),
-                };
-                widen(isa, keys, (cells, head), next, &mut block_keys);
-                widen(isa, values, (cells, head), next, &mut block_values);
+                for &cell in ahead.by_ref().take(BLOCK.div_ceil(self.heads.len())) {
+                    fetch(keys, cell, &self.heads);
+                    fetch(values, cell, &self.heads);
+                }
+                widen(isa, keys, cells, head, &mut block_keys);
+                widen(isa, values, cells, head, &mut block_values);
                 for (at, strip) in strips.iter_mut().enumerate() {
                     if sees_any[at] {
                         strip.take(isa, &block_keys, &block_values, &biases[at]);
@@ -181,19 +183,18 @@ impl<P: FnMut(usize, usize, &[f32])> Attend<'_, P> {
     }
 }
 
-/// Some cells under one head.
-type Place<'a> = (&'a [usize], usize);
-
-/// Copies rows into a block of 32-bit floats, and asks for the `next` rows meanwhile.
 #[inline(always)]
-fn widen<I: Isa>(isa: I, rows: &Rows<u8>, (cells, head): Place, next: Place, block: &mut [f32]) {
+fn fetch(rows: &Rows<u8>, cell: usize, heads: &Range<usize>) {
+    prefetch(rows.from(cell, heads.start).as_ptr(), heads.len() * 2 * rows.size);
+}
+
+/// Copies one head's rows into a block of 32-bit floats.
+#[inline(always)]
+fn widen<I: Isa>(isa: I, rows: &Rows<u8>, cells: &[usize], head: usize, block: &mut [f32]) {
     let (used, spare) = block.split_at_mut(cells.len() * rows.size);
     spare.fill(0.0);
-    for (at, wide) in used.chunks_exact_mut(rows.size).enumerate() {
-        if let Some(&cell) = next.0.get(at) {
-            prefetch(rows.from(cell, next.1).as_ptr(), 2 * rows.size);
-        }
-        let row = rows.from(cells[at], head).chunks_exact(2 * I::LANES);
+    for (wide, &cell) in used.chunks_exact_mut(rows.size).zip(cells) {
+        let row = rows.from(cell, head).chunks_exact(2 * I::LANES);
         for (wide, halves) in wide.chunks_exact_mut(I::LANES).zip(row) {
             isa.store(isa.load_halves(halves), wide);
         }

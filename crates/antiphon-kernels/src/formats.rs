@@ -26,7 +26,7 @@ pub(crate) enum Format {
 pub(crate) struct Group<I: Isa> {
     /// Four codes to a lane.
     pub codes: [I::Int; GROUP / 4],
-    /// For the first 16 weights and the last. Most formats have one for all, and use only the first.
+    /// For the first 16 weights and the last. In most formats they are the same.
     pub scales: [I::Float; 2],
     pub offsets: [I::Float; 2],
 }
@@ -73,7 +73,7 @@ impl Format {
 
     /// Whether each half of a group has its own scale.
     #[inline(always)]
-    pub const fn is_halved(self) -> bool {
+    pub const fn has_two_scales(self) -> bool {
         matches!(self, Self::Q6_K)
     }
 

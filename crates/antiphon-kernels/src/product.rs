@@ -97,7 +97,13 @@ impl<P: FnMut(usize, usize, &[f32])> Multiply<'_, P> {
                     prefetch(block.as_ptr().wrapping_add(READ_AHEAD + group * share), share);
                     let inputs;
                     (inputs, tile) = tile.split_at(tokens);
-                    add_group(isa, format, block, group, inputs, totals);
+                    let group = format.group(isa, block, group);
+                    if format.has_two_scales() {
+                        Part::<I, 4>::of(isa, format, &group, 0).add(inputs, totals);
+                        Part::<I, 4>::of(isa, format, &group, 1).add(inputs, totals);
+                    } else {
+                        Part::<I, 8>::of(isa, format, &group, 0).add(inputs, totals);
+                    }
                 }
             }
             for (token, &total) in totals.iter().enumerate() {
@@ -109,42 +115,46 @@ impl<P: FnMut(usize, usize, &[f32])> Multiply<'_, P> {
     }
 }
 
-#[inline(always)]
-fn add_group<I: Isa>(
+/// `STEPS` vectors of a group's codes, with their scale: the whole group, or one of its halves.
+struct Part<I: Isa, const STEPS: usize> {
     isa: I,
-    format: Format,
-    block: &[u8],
+    bits: u32,
     index: usize,
-    inputs: &[Input],
-    totals: &mut [I::Float],
-) {
-    let group = format.group(isa, block, index);
-    let steps = group.codes.len() / if format.is_halved() { 2 } else { 1 };
-    for part in 0..group.codes.len() / steps {
-        let codes = &group.codes[part * steps..][..steps];
-        // Each token is scaled while the next is multiplied: one token alone is a long chain of waits.
-        let mut dot = isa.dot(codes, &inputs[0].codes[part * steps..], format.bits());
-        for (token, next) in inputs[1..].iter().enumerate() {
-            let next = isa.dot(codes, &next.codes[part * steps..], format.bits());
-            add_scaled(isa, format, &group, part, dot, &inputs[token], &mut totals[token]);
-            dot = next;
-        }
-        let last = inputs.len() - 1;
-        add_scaled(isa, format, &group, part, dot, &inputs[last], &mut totals[last]);
-    }
+    codes: [I::Int; STEPS],
+    scale: I::Float,
+    offset: I::Float,
 }
 
-#[inline(always)]
-fn add_scaled<I: Isa>(
-    isa: I,
-    format: Format,
-    group: &Group<I>,
-    part: usize,
-    dot: I::Int,
-    input: &Input,
-    total: &mut I::Float,
-) {
-    let sum = if format.is_halved() { input.half_sums[part] } else { input.sum };
-    *total = isa.mul_add(group.offsets[part], isa.float(sum), *total);
-    *total = isa.mul_add(isa.to_float(dot), isa.mul(group.scales[part], isa.float(input.scale)), *total);
+impl<I: Isa, const STEPS: usize> Part<I, STEPS> {
+    #[inline(always)]
+    fn of(isa: I, format: Format, group: &Group<I>, index: usize) -> Self {
+        let (codes, scale, offset) =
+            (group.codes.as_chunks().0[index], group.scales[index], group.offsets[index]);
+        Self { isa, bits: format.bits(), index, codes, scale, offset }
+    }
+
+    /// Each token is scaled while the next is multiplied: one token alone is a long chain of waits.
+    #[inline(always)]
+    fn add(&self, inputs: &[Input], totals: &mut [I::Float]) {
+        let mut dot = self.dot(&inputs[0]);
+        for (token, next) in inputs[1..].iter().enumerate() {
+            let next = self.dot(next);
+            self.add_scaled(dot, &inputs[token], &mut totals[token]);
+            dot = next;
+        }
+        self.add_scaled(dot, &inputs[inputs.len() - 1], &mut totals[inputs.len() - 1]);
+    }
+
+    #[inline(always)]
+    fn dot(&self, input: &Input) -> I::Int {
+        self.isa.dot(&self.codes, &input.codes.as_chunks().0[self.index], self.bits)
+    }
+
+    #[inline(always)]
+    fn add_scaled(&self, dot: I::Int, input: &Input, total: &mut I::Float) {
+        let isa = self.isa;
+        let sum = if STEPS == input.codes.len() { input.sum } else { input.half_sums[self.index] };
+        *total = isa.mul_add(self.offset, isa.float(sum), *total);
+        *total = isa.mul_add(isa.to_float(dot), isa.mul(self.scale, isa.float(input.scale)), *total);
+    }
 }

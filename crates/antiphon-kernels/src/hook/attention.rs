@@ -23,7 +23,7 @@ pub(super) unsafe fn compute(op: &Tensor, thread: &Thread) -> bool {
     let tiles = tokens.div_ceil(tokens_each);
     let queries = (tokens_each * attention.group).next_multiple_of(isa().lanes());
     let head_bytes = queries * (attention.keys.size + size) * size_of::<f32>();
-    let heads_each = (STATE_BYTES / head_bytes).min(heads * tiles / (2 * thread.count)).clamp(1, heads);
+    let heads_each = (STATE_BYTES / head_bytes).min(heads * tiles / thread.count).clamp(1, heads);
     let sets = heads.div_ceil(heads_each);
 
     for item in thread.share(tiles * sets) {

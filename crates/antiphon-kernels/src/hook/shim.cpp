@@ -7,6 +7,10 @@
 #include <algorithm>
 #include <cstring>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 // Mirrors `Callbacks` in mod.rs.
 struct antiphon_callbacks {
     bool (*takes_product)(const ggml_tensor * op);
@@ -54,6 +58,11 @@ struct kernels : ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
     ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
     if (buffer) {
+#ifdef __linux__
+        // Every pass reads all the weights, so large pages save many page walks.
+        const auto start = reinterpret_cast<uintptr_t>(ggml_backend_buffer_get_base(buffer));
+        madvise(reinterpret_cast<void *>(start & ~uintptr_t{4095}), size, MADV_HUGEPAGE);
+#endif
         buffer->buft = type;
         buffer->iface.get_tensor = nullptr;
         buffer->iface.cpy_tensor = nullptr;

@@ -38,7 +38,7 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn dot(self, codes: &[__m256i], values: &[i32], bits: u32) -> __m256i {
+    fn dot<const N: usize>(self, codes: &[__m256i; N], values: &[i32; N], bits: u32) -> __m256i {
         let zero = self.int(0);
         if bits == 8 {
             // Even one pair of full bytes can overflow, so the nibbles go separately.
@@ -49,9 +49,9 @@ impl Isa for Avx2 {
             }
             return self.add_32(self.widen(low, 1), self.widen(high, 16));
         }
-        let steps_that_fit = (i16::MAX as usize / (2 * 127 * ((1 << bits) - 1))).min(codes.len());
+        let steps_that_fit = (i16::MAX as usize / (2 * 127 * ((1 << bits) - 1))).min(N);
         let mut total = zero;
-        for first in 0..codes.len() / steps_that_fit {
+        for first in 0..N / steps_that_fit {
             let mut sums = zero;
             for step in first * steps_that_fit..(first + 1) * steps_that_fit {
                 sums = self.add_16(sums, self.pair_sums(codes[step], values[step]));

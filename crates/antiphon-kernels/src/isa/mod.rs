@@ -30,8 +30,8 @@ pub(crate) trait Isa: Copy {
     fn shift_left(self, a: Self::Int, bits: u32) -> Self::Int;
     fn shift_right(self, a: Self::Int, bits: u32) -> Self::Int;
     /// For each lane, the sum of its unsigned bytes in all of `codes` times `values`, four to a vector.
-    /// Codes have at most `bits` bits, there are 4 or 8 vectors, and no value is -128.
-    fn dot(self, codes: &[Self::Int], values: &[i32], bits: u32) -> Self::Int;
+    /// Codes have at most `bits` bits, `N` is 4 or 8, and no value is -128.
+    fn dot<const N: usize>(self, codes: &[Self::Int; N], values: &[i32; N], bits: u32) -> Self::Int;
     fn to_float(self, a: Self::Int) -> Self::Float;
 
     fn float(self, value: f32) -> Self::Float;

@@ -39,6 +39,12 @@ impl Isa for Emulated {
         values[..16].copy_from_slice(&a);
     }
 
+    fn dot<const N: usize>(self, codes: &[Int; N], values: &[i32; N], _: u32) -> Int {
+        from_fn(|i| {
+            codes.iter().zip(values).map(|(code, &value)| dot(code[i], value)).sum::<i32>().cast_unsigned()
+        })
+    }
+
     by_lane! { i:
         fn int(value: u32) -> Int = value;
         fn load_words(bytes: &[u8]) -> Int = u32::from_le_bytes(bytes.as_chunks().0[i]);
@@ -46,8 +52,6 @@ impl Isa for Emulated {
         fn xor(a: Int, b: Int) -> Int = a[i] ^ b[i];
         fn shift_left(a: Int, bits: u32) -> Int = a[i] << bits;
         fn shift_right(a: Int, bits: u32) -> Int = a[i] >> bits;
-        fn dot(codes: &[Int], values: &[i32], _bits: u32) -> Int =
-            codes.iter().zip(values).map(|(code, &value)| dot(code[i], value)).sum::<i32>().cast_unsigned();
         fn to_float(a: Int) -> Float = a[i].cast_signed() as f32;
         fn float(value: f32) -> Float = value;
         fn load(values: &[f32]) -> Float = values[i];
