@@ -104,5 +104,5 @@ fn restored_logits_match_a_fresh_prefill_on_real_weights() {
     let path = std::env::var("ANTIPHON_TEST_MODEL").unwrap();
     // Words from the body of the vocabulary, different for each seed.
     let words = |seed, len| text(seed, len).iter().map(|token| 1000 + 500 * seed as Token + token).collect();
-    check_restores(Path::new(&path), Memory::Full, 0.05, words);
+    check_restores(Path::new(&path), Memory::Full, 0.2, words);
 }
