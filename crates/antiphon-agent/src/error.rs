@@ -31,6 +31,8 @@ pub enum ErrorKind {
     Cancelled,
     /// The history could not be read or saved.
     History,
+    /// An MCP server could not be started or reached.
+    Mcp,
 }
 
 /// Why a run ended without an answer. The history is still valid, and the agent can run again.

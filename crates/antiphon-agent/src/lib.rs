@@ -27,6 +27,8 @@ mod agent;
 mod error;
 mod event;
 mod history;
+#[cfg(feature = "mcp")]
+pub mod mcp;
 mod prompt;
 mod run;
 mod scope;

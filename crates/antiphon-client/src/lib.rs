@@ -42,3 +42,6 @@ pub use client::Client;
 pub use error::{Error, ErrorKind, Result};
 pub use model::Model;
 pub use reply::Reply;
+// For the MCP client of `antiphon-agent`, which needs the same TLS.
+#[doc(hidden)]
+pub use transport::pool as http_pool;

@@ -29,7 +29,7 @@ const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const QUOTED_CHARS: usize = 300;
 
 /// A connection pool for `base`. It follows no redirect, since the key would go along.
-pub(crate) fn pool(base: &Url) -> Result<reqwest::Client> {
+pub fn pool(base: &Url) -> Result<reqwest::Client> {
     let tls = tls(base).map_err(|cause| Error::new(ErrorKind::Setup, "cannot set up TLS").because(cause))?;
     let builder = reqwest::Client::builder()
         .tls_backend_preconfigured(tls)

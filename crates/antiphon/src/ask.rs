@@ -2,8 +2,9 @@
 
 use std::process::ExitCode;
 
-use antiphon_client::{Message, Model, Reply, StopReason};
+use antiphon_client::{Client, Message, Model, Reply, StopReason};
 
+use crate::config::Location;
 use crate::connection::Connection;
 use crate::question::Question;
 use crate::terminal;
@@ -33,13 +34,20 @@ pub struct Args {
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten)]
+    location: Location,
+    #[command(flatten)]
     connection: Connection,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(args.temperature.is_none_or(f64::is_finite), "--temperature must be from 0 to 1");
-    let model = args.question.model(&args.connection.client()?);
-    let call = args.question.call(&model)?.max_tokens(args.max_tokens);
+    let prompt = args.question.prompt()?;
+    args.connection.with_client(&args.location, async |client| ask(&args, &client, prompt).await).await
+}
+
+async fn ask(args: &Args, client: &Client, prompt: String) -> anyhow::Result<ExitCode> {
+    let model = args.question.model(client);
+    let call = args.question.call(&model, prompt)?.max_tokens(args.max_tokens);
     let mut reply = call.with(|request| request.temperature = args.temperature).stream().await?;
     if !args.json {
         print_answer(&mut reply).await?;

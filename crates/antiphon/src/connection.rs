@@ -6,7 +6,8 @@ use std::time::Duration;
 use antiphon_client::{ApiVersion, Client};
 use anyhow::{Context, bail};
 
-use crate::serve::DEFAULT_PORT;
+use crate::config::Location;
+use crate::serve::{DEFAULT_PORT, Embedded};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -35,22 +36,66 @@ pub struct Connection {
 
 impl Connection {
     pub fn client(&self) -> anyhow::Result<Client> {
-        let mut client = match Client::configured(self.base_url.as_deref(), self.api_key.as_deref())? {
-            Some(client) => client,
-            None => local_server()?,
-        };
+        if let Some(client) = self.named()? {
+            return Ok(client);
+        }
+        match probe()? {
+            (address, true) => self.local(&format!("http://{address}")),
+            (address, false) => bail!(
+                "no server is running on {address}. Start one with `antiphon serve`, \
+                 name another with --base-url, or set ANTHROPIC_API_KEY to use Anthropic's"
+            ),
+        }
+    }
+
+    /// Like [`Connection::client`], but where there is no server one runs for as long as `work` does.
+    pub async fn with_client<T>(
+        &self,
+        file: &Location,
+        work: impl AsyncFnOnce(Client) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        match self.named()? {
+            Some(client) => work(client).await,
+            None => with_local_server(file, async |url| work(self.local(url)?).await).await,
+        }
+    }
+
+    fn named(&self) -> anyhow::Result<Option<Client>> {
+        Ok(Client::configured(self.base_url.as_deref(), self.api_key.as_deref())?.map(|it| self.adjust(it)))
+    }
+
+    /// Only used when there is no key, so a key never goes to whatever happens to listen on the port.
+    fn local(&self, url: &str) -> anyhow::Result<Client> {
+        Ok(self.adjust(Client::new(url, Client::NO_KEY)?))
+    }
+
+    fn adjust(&self, mut client: Client) -> Client {
         if let Some(retries) = self.retries {
             client = client.max_retries(retries);
         }
         if let Some(limit) = self.timeout.map(Duration::from_secs) {
             client = client.timeout(limit).idle_timeout(limit);
         }
-        Ok(self.beta.iter().fold(client.api_version(self.api_version), Client::beta))
+        self.beta.iter().fold(client.api_version(self.api_version), Client::beta)
     }
 }
 
-/// Only looked for when there is no key, so a key never goes to whatever happens to listen there.
-fn local_server() -> anyhow::Result<Client> {
+/// Gives `work` the URL of the server on this machine, which is started in this process if need be.
+pub async fn with_local_server<T>(
+    file: &Location,
+    work: impl AsyncFnOnce(&str) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    if let (address, true) = probe()? {
+        return work(&format!("http://{address}")).await;
+    }
+    let server = Embedded::start(file).await?;
+    let outcome = work(server.url()).await;
+    server.stop().await?;
+    outcome
+}
+
+/// Where a local server would be, and whether anything listens there.
+fn probe() -> anyhow::Result<(SocketAddr, bool)> {
     let port = match std::env::var("ANTIPHON_PORT") {
         Ok(port) => {
             port.parse().with_context(|| format!("ANTIPHON_PORT is {port:?}, which is not a port"))?
@@ -58,11 +103,5 @@ fn local_server() -> anyhow::Result<Client> {
         Err(_) => DEFAULT_PORT,
     };
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-    if TcpStream::connect_timeout(&address, PROBE_TIMEOUT).is_err() {
-        bail!(
-            "no server is running on {address}. Start one with `antiphon serve`, \
-             name another with --base-url, or set ANTHROPIC_API_KEY to use Anthropic's"
-        );
-    }
-    Ok(Client::new(&format!("http://{address}"), Client::NO_KEY)?)
+    Ok((address, TcpStream::connect_timeout(&address, PROBE_TIMEOUT).is_ok()))
 }

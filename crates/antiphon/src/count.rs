@@ -25,7 +25,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = args.connection.client()?;
     let call = match &args.request {
         Some(path) => client.call(input::json(path, "a request")?),
-        None => args.question.call(&args.question.model(&client))?,
+        None => args.question.call(&args.question.model(&client), args.question.prompt()?)?,
     };
     Ok(terminal::print_json(&call.count_tokens().await?)?)
 }

@@ -1,6 +1,6 @@
 //! Reads what a command is given as a file, where `-` is stdin.
 
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -28,6 +28,13 @@ pub fn text(path: &Path) -> anyhow::Result<String> {
     ensure!(bytes.len() <= MAX_BODY_BYTES, "{} is larger than {} MiB", name(path), MAX_BODY_BYTES >> 20);
     let text = str::from_utf8(&bytes).with_context(|| format!("{} is not UTF-8 text", name(path)))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// What is piped in, and then what was given as an argument.
+pub fn prompt(given: Option<&str>) -> anyhow::Result<String> {
+    let piped = if std::io::stdin().is_terminal() { String::new() } else { text(Path::new("-"))? };
+    let parts = [piped.trim_end(), given.unwrap_or_default()];
+    Ok(parts.into_iter().filter(|part| !part.trim().is_empty()).collect::<Vec<_>>().join("\n\n"))
 }
 
 /// The JSON in a file, which is `what`: "a request", say.

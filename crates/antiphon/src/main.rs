@@ -1,14 +1,19 @@
 //! The `antiphon` command. Each subcommand is a module with its own `Args` and `run`.
 
+mod agent;
 mod ask;
 mod check;
+mod config;
 mod connection;
 mod count;
 mod input;
+mod launch;
+mod profile;
 mod pull;
 mod question;
 mod send;
 mod serve;
+mod shell;
 mod terminal;
 
 use std::process::ExitCode;
@@ -31,6 +36,14 @@ enum Command {
     Ask(Box<ask::Args>),
     Send(send::Args),
     Count(Box<count::Args>),
+    Agent(Box<agent::Args>),
+    /// Run another agent on a local model
+    Launch(launch::Args),
+    /// Run one of the agent's shell commands
+    #[command(hide = true)]
+    Supervise {
+        script: String,
+    },
 }
 
 impl Command {
@@ -42,6 +55,9 @@ impl Command {
             Self::Ask(args) => return block_on(ask::run(*args)).or_else(forgive_closed_pipe),
             Self::Send(args) => block_on(send::run(args)).or_else(forgive_closed_pipe)?,
             Self::Count(args) => block_on(count::run(*args)).or_else(forgive_closed_pipe)?,
+            Self::Agent(args) => return block_on(agent::run(*args)).or_else(forgive_closed_pipe),
+            Self::Launch(args) => return block_on(launch::run(args)),
+            Self::Supervise { script } => return Ok(shell::supervise(&script)),
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -1,16 +1,13 @@
 //! The flags that describe one question, which `ask` sends and `count` measures.
 
-use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use antiphon_client::protocol::JsonObject;
 use antiphon_client::{Call, Client, Model};
 use anyhow::ensure;
 
 use crate::input;
-
-/// The current Sonnet. `antiphon serve` hands any Claude id to its default model.
-const DEFAULT_MODEL: &str = "claude-sonnet-5-6";
+use crate::profile::DEFAULT_MODEL;
 
 #[derive(clap::Args)]
 pub struct Question {
@@ -38,16 +35,18 @@ impl Question {
         client.model(&self.model)
     }
 
-    /// Reads stdin and the files.
-    pub fn call(&self, model: &Model) -> anyhow::Result<Call> {
+    /// Reads stdin. It needs no server, so a missing prompt need not wait for a model to load.
+    pub fn prompt(&self) -> anyhow::Result<String> {
+        let prompt = input::prompt(self.prompt.as_deref())?;
+        ensure!(!prompt.is_empty() || !self.file.is_empty(), "give a prompt, or pipe one in");
+        Ok(prompt)
+    }
+
+    /// Reads the files.
+    pub fn call(&self, model: &Model, prompt: String) -> anyhow::Result<Call> {
         let schema = self.schema.as_deref().map(|path| input::json::<JsonObject>(path, "a JSON Schema"));
         let schema = schema.transpose()?;
-        let piped = if std::io::stdin().is_terminal() { String::new() } else { input::text(Path::new("-"))? };
-        let parts = [piped.trim_end(), self.prompt.as_deref().unwrap_or_default()];
-        let parts: Vec<_> = parts.into_iter().filter(|part| !part.trim().is_empty()).collect();
-        ensure!(!parts.is_empty() || !self.file.is_empty(), "give a prompt, or pipe one in");
-
-        let mut call = model.ask(parts.join("\n\n"));
+        let mut call = model.ask(prompt);
         for path in &self.file {
             call = call.attach_file(path)?;
         }

@@ -35,6 +35,11 @@ pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", escape_controls(&serde_json::to_string_pretty(value)?))
 }
 
+/// The same on one line.
+pub fn print_json_line(value: &impl serde::Serialize) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", escape_controls(&serde_json::to_string(value)?))
+}
+
 /// JSON escapes only the C0 codes, and some terminals obey the C1 codes too.
 fn escape_controls(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());

@@ -160,7 +160,7 @@ fn without_a_server_a_command_says_how_to_start_one() {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let port = socket.local_addr().unwrap().port().to_string();
-    for arguments in [["ask", "Hi"], ["count", "Hi"], ["send", "-"]] {
+    for arguments in [["count", "Hi"], ["send", "-"]] {
         let (code, _, stderr) = finish(&mut antiphon(&port, &arguments), "");
         let advice =
             format!("error: no server is running on 127.0.0.1:{port}. Start one with `antiphon serve`");

@@ -4,9 +4,11 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::ensure;
 use clap::builder::BoolishValueParser;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+
+use crate::config::{File, one_or_many};
 
 const LOCAL: &str = "Local model";
 
@@ -86,35 +88,12 @@ pub struct Config {
     pub kernels: Option<bool>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    #[serde(default)]
-    serve: Config,
-}
-
 impl Config {
-    /// Fills the gaps from the named file, or else from the user's own if there is one.
-    pub fn with_file(self, named: Option<PathBuf>) -> anyhow::Result<Self> {
-        let own = || Some(dirs::config_dir()?.join("antiphon/config.toml")).filter(|path| path.exists());
-        let config = match named.or_else(own) {
-            Some(path) => {
-                let file = Self::parse(&read(&path)?).with_context(|| path.display().to_string())?;
-                self.over(file.relative_to(path.parent().unwrap_or(&path)))
-            }
-            None => self,
-        };
+    /// Fills the gaps from the file.
+    pub fn with_file(self, file: File) -> anyhow::Result<Self> {
+        let config = self.over(file.serve.relative_to(&file.folder));
         config.check()?;
         Ok(config)
-    }
-
-    fn parse(text: &str) -> anyhow::Result<Self> {
-        // The error's own display quotes the line, which may hold a key.
-        let file: File = toml::from_str(text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.split('\n').count(), error.message().trim_end())
-        })?;
-        Ok(file.serve)
     }
 
     /// A path in a file means the same wherever the server is started.
@@ -172,25 +151,6 @@ impl Config {
         );
         Ok(())
     }
-}
-
-/// The text of a file that a setting names.
-pub fn read(path: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a string or an array of strings")]
-    enum Strings {
-        One(String),
-        Many(Vec<String>),
-    }
-    Ok(Some(match Strings::deserialize(deserializer)? {
-        Strings::One(one) => vec![one],
-        Strings::Many(many) => many,
-    }))
 }
 
 #[cfg(test)]

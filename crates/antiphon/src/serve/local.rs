@@ -7,7 +7,8 @@ use antiphon_engine::{Engine, Settings};
 use antiphon_server::{Local, Server};
 use anyhow::Context;
 
-use super::config::{self, Config};
+use super::Config;
+use crate::config;
 
 /// Blocks while the model is fetched and loaded.
 pub fn load(config: &Config) -> anyhow::Result<Server> {
@@ -23,7 +24,7 @@ pub fn load(config: &Config) -> anyhow::Result<Server> {
 fn settings(config: &Config) -> anyhow::Result<Settings> {
     let defaults = Settings::default();
     let data_dir = || {
-        let folder = config.data_dir.clone().or_else(|| Some(dirs::data_local_dir()?.join("antiphon")));
+        let folder = config.data_dir.clone().or_else(config::data_dir);
         folder.context("this user has no data folder: give --data-dir, or --disk-cache off")
     };
     let disk_cache = config.disk_cache.unwrap_or(true).then(data_dir).transpose()?;

@@ -1,12 +1,13 @@
 //! `antiphon serve`: turns settings into a running server.
 
 mod config;
+mod embedded;
 mod local;
 mod signal;
 
 use std::io::{self, IsTerminal, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use antiphon_protocol::ModelTable;
 use antiphon_server::{Script, Server, check_exposure};
@@ -15,7 +16,9 @@ use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
 use tracing_subscriber::EnvFilter;
 
-use self::config::Config;
+pub use self::config::Config;
+pub use self::embedded::Embedded;
+use crate::config::{Location, read};
 
 const DEFAULT_HOST: &str = "127.0.0.1";
 pub const DEFAULT_PORT: u16 = 8787;
@@ -23,31 +26,24 @@ pub const DEFAULT_PORT: u16 = 8787;
 const BACKLOG: u32 = 4096;
 
 #[derive(clap::Args)]
-#[command(after_help = "Flags come first, then the environment, then the config file.")]
+#[command(after_help = "Flags come first, then the environment, then the `serve` table of the config file.")]
 pub struct Args {
-    /// A TOML file whose `serve` table has a key for each flag [default: antiphon/config.toml in the
-    /// user's config folder]
-    #[arg(long = "config", env = "ANTIPHON_CONFIG", value_name = "FILE")]
-    file: Option<PathBuf>,
+    #[command(flatten)]
+    file: Location,
     #[command(flatten)]
     config: Config,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let mut config = args.config.with_file(args.file)?;
-    let (aliases, keys) =
-        (config.alias.take().unwrap_or_default(), config.api_key.take().unwrap_or_default());
+    let mut config = args.config.with_file(args.file.load()?)?;
+    let keys = config.api_key.take().unwrap_or_default();
     start_logging()?;
 
     // Loading a model can take minutes, so a busy port has to be found first.
     let (host, port) = (config.host.as_deref().unwrap_or(DEFAULT_HOST), config.port.unwrap_or(DEFAULT_PORT));
     let listener = bind(host, port, !keys.is_empty()).await;
     let listener = listener.with_context(|| format!("cannot listen on {host} port {port}"))?;
-    let server = match &config.script {
-        Some(path) => script(path, config.model_table.as_deref())?,
-        None => tokio::task::spawn_blocking(move || local::load(&config)).await??,
-    };
-    let server = aliases.into_iter().fold(server, Server::alias);
+    let server = backend(config).await?;
     let server = keys.iter().fold(server, |server, key| server.api_key(key));
 
     let stop = signal::stop().context("cannot listen for signals")?;
@@ -55,6 +51,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // A server whose output nobody reads is still a server.
     _ = write!(io::stdout(), "{}", greeting(listener.local_addr()?, model, !keys.is_empty()));
     Ok(server.serve(listener, stop).await?)
+}
+
+async fn backend(mut config: Config) -> anyhow::Result<Server> {
+    let aliases = config.alias.take().unwrap_or_default();
+    let server = match &config.script {
+        Some(path) => script(path, config.model_table.as_deref())?,
+        None => tokio::task::spawn_blocking(move || local::load(&config)).await??,
+    };
+    Ok(aliases.into_iter().fold(server, Server::alias))
 }
 
 fn start_logging() -> anyhow::Result<()> {
@@ -82,9 +87,9 @@ async fn bind(host: &str, port: u16, has_keys: bool) -> io::Result<TcpListener> 
 }
 
 fn script(path: &Path, model_table: Option<&Path>) -> anyhow::Result<Server> {
-    let mut script = Script::from_json(config::read(path)?).with_context(|| path.display().to_string())?;
+    let mut script = Script::from_json(read(path)?).with_context(|| path.display().to_string())?;
     if let Some(path) = model_table {
-        let table = ModelTable::builtin().extended(&config::read(path)?);
+        let table = ModelTable::builtin().extended(&read(path)?);
         script = script.models(table.with_context(|| path.display().to_string())?);
     }
     Ok(script.into_server())

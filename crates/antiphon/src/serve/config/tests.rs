@@ -11,8 +11,12 @@ fn flags(line: &str) -> Config {
     Config::from_arg_matches(&command.try_get_matches_from(line.split_whitespace()).unwrap()).unwrap()
 }
 
+fn parse(text: &str) -> anyhow::Result<Config> {
+    Ok(File::parse(text)?.serve)
+}
+
 fn file(keys: &str) -> Config {
-    Config::parse(&format!("[serve]\n{keys}")).unwrap()
+    parse(&format!("[serve]\n{keys}")).unwrap()
 }
 
 #[test]
@@ -21,7 +25,7 @@ fn every_flag_is_also_a_variable_and_a_key_of_the_file() {
         let name = arg.get_long().unwrap();
         let variable = format!("ANTIPHON_{}", name.to_uppercase().replace('-', "_"));
         assert_eq!(arg.get_env(), Some(variable.as_ref()));
-        let in_file = ["1", "true", "'1'"].map(|value| Config::parse(&format!("[serve]\n{name} = {value}")));
+        let in_file = ["1", "true", "'1'"].map(|value| parse(&format!("[serve]\n{name} = {value}")));
         let in_file = in_file.into_iter().flatten().next().unwrap();
         assert_eq!(Config::default().over(in_file), flags(&format!("--{name} 1")), "{name}");
     }
@@ -45,7 +49,7 @@ fn paths_in_the_file_start_at_its_folder_but_repositories_do_not() {
 
 #[test]
 fn a_fault_in_the_file_gives_its_line_and_never_a_key() {
-    let fault = |text| Config::parse(text).unwrap_err().to_string();
+    let fault = |text| parse(text).unwrap_err().to_string();
     assert!(fault("[serve]\n\nprot = 1").starts_with("line 3: unknown field `prot`"));
     for text in
         ["[serve]\napi-key = secret", "[serve]\napi-key = ['secret', 1]", "[serve]\napi-key = 'secret"]

@@ -1,0 +1,81 @@
+//! The user's config file, which has a table for each command that keeps settings.
+//!
+//! It is never looked for in the working folder, so a checkout cannot bring settings with it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use serde::{Deserialize, Deserializer};
+
+use crate::{agent, serve};
+
+/// Where the file is.
+#[derive(clap::Args)]
+pub struct Location {
+    /// A TOML file of settings [default: antiphon/config.toml in the user's config folder]
+    #[arg(long, env = "ANTIPHON_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub serve: serve::Config,
+    pub agent: agent::Config,
+    /// Where its relative paths start, so that they mean the same wherever a command is run.
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+impl Location {
+    /// The files that this run, or a later one, takes settings from. They need not exist.
+    pub fn candidates(&self) -> impl Iterator<Item = PathBuf> {
+        self.config.clone().into_iter().chain(dirs::config_dir().map(|it| it.join("antiphon/config.toml")))
+    }
+
+    /// The named file, or else the user's own if there is one.
+    pub fn load(&self) -> anyhow::Result<File> {
+        let Some(path) = self.candidates().next().filter(|path| self.config.is_some() || path.exists())
+        else {
+            return Ok(File::default());
+        };
+        let file = File::parse(&read(&path)?).with_context(|| path.display().to_string())?;
+        let mut folder = std::path::absolute(path)?;
+        folder.pop();
+        Ok(File { folder, ..file })
+    }
+}
+
+impl File {
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        // The error's own display quotes the line, which may hold a key.
+        toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            anyhow!("line {}: {}", before.split('\n').count(), error.message().trim_end())
+        })
+    }
+}
+
+/// Where caches and conversations are kept unless a setting says otherwise.
+pub fn data_dir() -> Option<PathBuf> {
+    Some(dirs::data_local_dir()?.join("antiphon"))
+}
+
+/// The text of a file that a setting names.
+pub fn read(path: &Path) -> anyhow::Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string or an array of strings")]
+    enum Strings {
+        One(String),
+        Many(Vec<String>),
+    }
+    Ok(Some(match Strings::deserialize(deserializer)? {
+        Strings::One(one) => vec![one],
+        Strings::Many(many) => many,
+    }))
+}
