@@ -41,8 +41,8 @@ pub fn system(folder: &Folder, window: u64, small: bool) -> anyhow::Result<Strin
 /// A small model otherwise follows a read with a needless call, which is often an edit.
 pub fn coached(name: &str, page: &str) -> String {
     format!(
-        "The file {name} says:\n{page}\n\
-         If the user asked for something in this file, do not call a tool: tell them now."
+        "Contents of {name}:\n{page}\n\
+         If the user asked for something in this file, do not call a tool: tell them what it is now."
     )
 }
 

@@ -30,7 +30,7 @@ impl Embedded {
     pub async fn start(file: &Location) -> anyhow::Result<Self> {
         let config = Environment::try_parse_from(["serve"])?.config.with_file(file.load()?)?;
         terminal::note(
-            "No server is running, so the model is loaded here. `antiphon serve` keeps it loaded.",
+            "Loading the model for this run. `antiphon serve` would keep it loaded.",
         );
         let server = backend(config).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;

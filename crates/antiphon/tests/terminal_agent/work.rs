@@ -137,5 +137,5 @@ fn a_small_model_is_held_to_one_call_and_told_what_to_do_with_a_file() {
     let request = &scene.server.requests()[0];
     assert_eq!((request.temperature, request.max_tokens), (Some(0.0), Some(2048)));
     assert!(!request.tool_choice.as_ref().unwrap().allows_parallel());
-    assert!(scene.results()[0].starts_with("The file notes says:\nheron\nIf the user asked"));
+    assert!(scene.results()[0].starts_with("Contents of notes:\nheron\nIf the user asked"));
 }
