@@ -29,9 +29,7 @@ struct Environment {
 impl Embedded {
     pub async fn start(file: &Location) -> anyhow::Result<Self> {
         let config = Environment::try_parse_from(["serve"])?.config.with_file(file.load()?)?;
-        terminal::note(
-            "Loading the model for this run. `antiphon serve` would keep it loaded.",
-        );
+        terminal::note("Loading the model for this run. `antiphon serve` would keep it loaded.");
         let server = backend(config).await?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", listener.local_addr()?);
