@@ -50,8 +50,8 @@ impl Engine {
         settings.check()?;
         let kernels = llama::switch_kernels(settings.kernels);
         let weights = Arc::new(Weights::load(gguf)?);
-        if !weights.is_generative() {
-            return Err(Error::new(format!("{} is not a model that continues text", gguf.display())));
+        if let Some(why) = unsuitable(&weights, kernels.is_some()) {
+            return Err(Error::new(format!("cannot serve {}: {why}", gguf.display())));
         }
         let template = settings.chat_template.clone().or_else(|| weights.metadata("tokenizer.chat_template"));
         let template = template.ok_or_else(|| {
@@ -189,6 +189,17 @@ impl Iterator for Generation {
     }
 }
 
+/// Why a model that llama.cpp loads would abort or answer badly here.
+fn unsuitable(weights: &Weights, kernels: bool) -> Option<&'static str> {
+    match weights.metadata("general.architecture")?.as_str() {
+        "deepseek4" | "minimax-m3" => Some("its attention cannot use a KV pool that requests share"),
+        // These look tokens up in the output matrix, which the kernels rearrange.
+        "codeshell" | "clef" if kernels => Some("this architecture needs the kernels turned off"),
+        _ if !weights.is_generative() => Some("it is not a model that continues text"),
+        _ => None,
+    }
+}
+
 fn window(
     weights: &Weights,
     settings: &Settings,
@@ -221,3 +232,6 @@ fn default_sampling(weights: &Weights, settings: &Settings) -> Sampling {
         top_k: settings.top_k.or(recommended(weights, "top_k")).unwrap_or(FALLBACK_SAMPLING.top_k),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -64,7 +64,8 @@ pub(crate) trait Model {
     /// Keeps the first `len` tokens, within what the [`Memory`] allows. Keeping none always works.
     fn truncate(&mut self, seq: Seq, len: usize);
 
-    fn save(&mut self, seq: Seq) -> Option<Vec<u8>>;
+    /// `None` if the state would take more than `limit` bytes.
+    fn save(&mut self, seq: Seq, limit: u64) -> Option<Vec<u8>>;
 
     /// Fills an empty sequence from a saved state. On failure it stays empty.
     fn load(&mut self, seq: Seq, state: &[u8]) -> bool;

@@ -18,6 +18,7 @@ const BLOCK: usize = 32;
 const UNROLL: usize = 8;
 /// The sizes of keys and values must be multiples of this.
 pub(crate) const SIZE_STEP: usize = MAX_LANES;
+const LARGEST: f32 = f16::MAX.to_f32_const();
 const HIDDEN: u16 = f16::NEG_INFINITY.to_bits();
 
 /// Rows of `size` values, by position and head. Strides count in `T`s.
@@ -189,6 +190,8 @@ fn fetch(rows: &Rows<u8>, cell: usize, heads: &Range<usize>) {
 }
 
 /// Copies one head's rows into a block of 32-bit floats.
+///
+/// They are made finite, or one sequence's overflow would reach queries that weigh it with zero.
 #[inline(always)]
 fn widen<I: Isa>(isa: I, rows: &Rows<u8>, cells: &[usize], head: usize, block: &mut [f32]) {
     let (used, spare) = block.split_at_mut(cells.len() * rows.size);
@@ -196,7 +199,10 @@ fn widen<I: Isa>(isa: I, rows: &Rows<u8>, cells: &[usize], head: usize, block: &
     for (wide, &cell) in used.chunks_exact_mut(rows.size).zip(cells) {
         let row = rows.from(cell, head).chunks_exact(2 * I::LANES);
         for (wide, halves) in wide.chunks_exact_mut(I::LANES).zip(row) {
-            isa.store(isa.load_halves(halves), wide);
+            isa.store(
+                isa.min(isa.max(isa.load_halves(halves), isa.float(-LARGEST)), isa.float(LARGEST)),
+                wide,
+            );
         }
     }
 }

@@ -30,7 +30,8 @@ impl Context {
                 n_batch: MAX_PASS as u32,
                 n_ubatch: MAX_PASS as u32,
                 n_seq_max: shape.sequences as u32,
-                n_outputs_max: MAX_OUTPUTS as u32,
+                // llama.cpp reserves a row for each sequence, and aborts if that is more.
+                n_outputs_max: MAX_OUTPUTS.max(shape.sequences) as u32,
                 n_outputs_max_per_seq: 0,
                 n_threads: threads as i32,
                 n_threads_batch: threads as i32,
@@ -140,10 +141,11 @@ impl Model for Context {
         assert!(removed, "this model cannot step back to token {len}");
     }
 
-    fn save(&mut self, seq: Seq) -> Option<Vec<u8>> {
+    fn save(&mut self, seq: Seq, limit: u64) -> Option<Vec<u8>> {
         // SAFETY: the sequence exists, and llama.cpp writes no more than the length that it is given.
         unsafe {
-            let mut state = vec![0; sys::llama_state_seq_get_size(self.raw.as_ptr(), self.id(seq))];
+            let size = sys::llama_state_seq_get_size(self.raw.as_ptr(), self.id(seq));
+            let mut state = (size as u64 <= limit).then(|| vec![0; size])?;
             let written = sys::llama_state_seq_get_data(
                 self.raw.as_ptr(),
                 state.as_mut_ptr(),

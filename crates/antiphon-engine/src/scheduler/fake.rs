@@ -34,12 +34,13 @@ pub struct FakeModel {
     next_id: u64,
     pub passes: usize,
     pub computed: usize,
+    pub saves: usize,
 }
 
 impl FakeModel {
     pub fn new(shape: Shape) -> Self {
         let (sequences, before_pass) = (vec![BTreeMap::new(); shape.sequences], vec![0; shape.sequences]);
-        Self { shape, sequences, before_pass, rows: Vec::new(), next_id: 0, passes: 0, computed: 0 }
+        Self { shape, sequences, before_pass, rows: Vec::new(), next_id: 0, passes: 0, computed: 0, saves: 0 }
     }
 
     pub fn cells_in_use(&self) -> usize {
@@ -119,10 +120,11 @@ impl Model for FakeModel {
         self.sequences[seq].split_off(&len);
     }
 
-    fn save(&mut self, seq: Seq) -> Option<Vec<u8>> {
+    fn save(&mut self, seq: Seq, limit: u64) -> Option<Vec<u8>> {
         let cells =
             self.sequences[seq].iter().flat_map(|(&at, cell)| [at as u64, cell.token.into(), cell.state]);
-        Some(cells.flat_map(u64::to_le_bytes).collect())
+        self.saves += 1;
+        Some(cells.flat_map(u64::to_le_bytes).collect::<Vec<_>>()).filter(|state| state.len() as u64 <= limit)
     }
 
     fn load(&mut self, seq: Seq, state: &[u8]) -> bool {

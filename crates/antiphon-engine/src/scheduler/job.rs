@@ -53,6 +53,8 @@ pub(crate) struct Job {
     pub(super) prompt_len: usize,
     pub(super) checkpoints: Vec<usize>,
     pub(super) marks: Vec<usize>,
+    /// The prefix lengths that other requests are waiting for.
+    pub(super) awaited: Vec<usize>,
     /// How often a later request has started while this one waited for room.
     pub(super) overtaken: usize,
     /// The length at which the reply is cut off, and why.
@@ -83,6 +85,7 @@ impl Job {
             prompt_len,
             checkpoints: [order.turn_ends, order.marks.clone()].concat(),
             marks: order.marks,
+            awaited: Vec::new(),
             overtaken: 0,
             limit,
             sampler: order.sampler,

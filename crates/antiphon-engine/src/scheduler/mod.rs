@@ -125,7 +125,8 @@ impl<M: Model> Scheduler<M> {
         for (seq, leader) in leaders {
             let common = common_prefix(&leader.tokens[..leader.prompt_len], job.reusable());
             if common >= WORTH_SHARING && common > self.store.len(*seq) {
-                if !leader.checkpoints.contains(&common) {
+                if !leader.awaited.contains(&common) {
+                    leader.awaited.push(common);
                     leader.checkpoints.push(common);
                 }
                 return true;
@@ -196,7 +197,9 @@ impl<M: Model> Scheduler<M> {
         let pending = job.due().len() - len;
         let needs_checkpoints = self.store.shape().memory != Memory::Full;
         let ahead = job.checkpoints.iter().filter(|&&at| needs_checkpoints && at > len);
-        Demand { pending, allowed: ahead.map(|at| at - len).fold(pending, usize::min) }
+        let awaited = job.awaited.iter().filter(|&&at| at > len);
+        let nearest = |best: usize, at: &usize| best.min(at - len);
+        Demand { pending, allowed: ahead.fold(pending, nearest), to_go: awaited.fold(pending, nearest) }
     }
 
     /// `runs` has one entry for each running request.

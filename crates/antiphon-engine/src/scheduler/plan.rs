@@ -29,6 +29,8 @@ pub(super) struct Demand {
     pub pending: usize,
     /// How many of those come before its next checkpoint, where a pass has to end.
     pub allowed: usize,
+    /// How many come before anyone can go on: the request itself, or one that shares its start.
+    pub to_go: usize,
 }
 
 impl Demand {
@@ -51,7 +53,7 @@ pub(super) fn grants(demands: &[Demand], chunks: Chunks, oldest_turn: bool) -> V
         room -= grants[at];
     }
     if !oldest_turn {
-        long.sort_by_key(|&at| demands[at].pending);
+        long.sort_by_key(|&at| demands[at].to_go);
     }
     let mut budget = if short.is_empty() { chunks.alone } else { chunks.beside_replies };
     for at in long {
@@ -70,7 +72,8 @@ mod tests {
     use super::*;
 
     fn plan(pending: &[usize], oldest_turn: bool) -> Vec<usize> {
-        let demands: Vec<_> = pending.iter().map(|&pending| Demand { pending, allowed: pending }).collect();
+        let demands: Vec<_> =
+            pending.iter().map(|&pending| Demand { pending, allowed: pending, to_go: pending }).collect();
         grants(&demands, Chunks::CPU, oldest_turn)
     }
 

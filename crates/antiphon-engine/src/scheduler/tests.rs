@@ -287,3 +287,23 @@ fn drafts_save_passes_on_a_reply_that_copies() {
     assert_eq!(ask.run(&mut scheduler).tokens, uncached(&ask, 1024).0);
     assert!(scheduler.store.model().passes < 200, "{} passes", scheduler.store.model().passes);
 }
+
+#[test]
+fn a_short_request_is_not_stuck_behind_a_long_one_whose_start_it_shares() {
+    let mut scheduler = scheduler(Memory::Full, 16_384, 0, None);
+    let _long =
+        [(1, 5000), (2, 8000)].map(|(seed, len)| Ask::new(&text(seed, len), 1).submit(&mut scheduler));
+    let mut short = Ask::new(&[text(2, 40), text(3, 60)].concat(), 1).submit(&mut scheduler);
+    (0..3).for_each(|_| scheduler.step());
+    assert_eq!(short.read().tokens.len(), 1);
+}
+
+#[test]
+fn only_the_latest_checkpoints_of_a_displaced_conversation_are_saved() {
+    let mut scheduler = scheduler(Memory::Recurrent, 2048, PLENTY, None);
+    let turns: Vec<_> = (1..=4).map(|turn| Ask::new(&text(1, 400 * turn), 5)).collect();
+    turns.iter().for_each(|turn| drop(turn.run(&mut scheduler)));
+    assert!(scheduler.store.make_room(2048));
+    assert_eq!(scheduler.store.model().saves, 4 + 2, "the end of each reply, and two of four checkpoints");
+    assert_eq!(turns[3].run(&mut scheduler).reused, Some(1597));
+}

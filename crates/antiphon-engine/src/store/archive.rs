@@ -76,8 +76,8 @@ impl Archive {
         self.disk.as_ref()
     }
 
-    pub fn keeps_ram(&self) -> bool {
-        self.ram_budget > 0
+    pub fn ram_budget(&self) -> u64 {
+        self.ram_budget
     }
 
     /// The fewest segments that extend the first `len` of `tokens` as far as possible.
@@ -144,9 +144,6 @@ impl Archive {
     }
 
     pub fn keep_in_ram(&mut self, header: &Header, state: Vec<u8>) {
-        if state.len() as u64 > self.ram_budget {
-            return;
-        }
         self.insert(header, Place::Ram(Arc::new(state)));
         let in_ram = self.segments.values().filter_map(|segment| match &segment.place {
             Place::Ram(state) => Some((segment.used, state.len() as u64)),

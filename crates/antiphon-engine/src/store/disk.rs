@@ -105,6 +105,10 @@ impl Disk {
         self.send(Task::Touch(self.path(name)));
     }
 
+    pub(super) fn cap(&self) -> u64 {
+        self.cap
+    }
+
     pub(super) fn is_busy(&self) -> bool {
         self.writing.as_ref().is_some_and(|(_, state)| state.strong_count() > 0)
     }

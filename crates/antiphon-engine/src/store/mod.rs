@@ -241,7 +241,10 @@ impl<M: Model> Store<M> {
     }
 
     fn spill(&mut self, seq: Seq, from: usize) {
-        let Some(Holder { workspace, .. }) = self.holders[seq].filter(|_| self.archive.keeps_ram()) else {
+        let budget = self.archive.ram_budget();
+        let Some(Holder { workspace, .. }) =
+            self.holders[seq].filter(|_| budget > 0 && !self.is_outdated(seq))
+        else {
             return;
         };
         let mut tokens = self.pool.tokens(seq).to_vec();
@@ -255,12 +258,24 @@ impl<M: Model> Store<M> {
                     Memory::Full => reach.max(tokens.len().saturating_sub(SEGMENT)),
                     _ => 0,
                 };
-                let Some(state) = self.pool.save(seq, start..tokens.len()) else { break };
+                let Some(state) = self.pool.save(seq, start..tokens.len(), budget) else { break };
                 self.archive.keep_in_ram(&Header { workspace, start, tokens: tokens.clone() }, state);
                 tokens.truncate(start);
             }
         }
         self.archive.touch(&known);
+    }
+
+    /// Whether this is a checkpoint with two or more later ones in its conversation. Each would be
+    /// saved whole, so saving them all would take time quadratic in the conversation.
+    fn is_outdated(&self, seq: Seq) -> bool {
+        let Some(Holder { workspace, hits, .. }) = self.holders[seq] else { return false };
+        let extending = |seq: Seq| {
+            let agreeing = self.agreeing(workspace, self.pool.tokens(seq));
+            agreeing.filter(move |&(other, common)| other != seq && common == self.len(seq))
+        };
+        let later_checkpoints = extending(seq).filter(|&(later, _)| extending(later).next().is_some());
+        self.shape.memory != Memory::Full && hits <= 1 && later_checkpoints.count() >= 2
     }
 
     fn release(&mut self, seq: Seq) {

@@ -62,6 +62,7 @@ impl<M: Model> Store<M> {
     /// Returns how far the prefix is then written, or `None` if there is no more to do.
     fn save_next_segment(&mut self, unsaved: &Unsaved) -> Option<usize> {
         let Unsaved { workspace, ref tokens, written } = *unsaved;
+        let cap = self.archive.disk()?.cap();
         self.archive.forget_missing_files();
         let on_disk = self.archive.chain(workspace, tokens, 0, Level::Disk);
         self.archive.touch(&on_disk);
@@ -74,7 +75,7 @@ impl<M: Model> Store<M> {
         // Opening a sequence brings back whatever has moved to RAM since it was marked.
         let seq = self.open(workspace, wanted)?.seq;
         let positions = if full { reach } else { 0 }..self.len(seq);
-        let state = (positions.end > reach).then(|| self.pool.save(seq, positions.clone()));
+        let state = (positions.end > reach).then(|| self.pool.save(seq, positions.clone(), cap));
         self.park(seq);
         let state = state.flatten()?;
         let header = Header { workspace, start: positions.start, tokens: tokens[..positions.end].to_vec() };

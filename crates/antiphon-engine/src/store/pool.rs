@@ -96,9 +96,9 @@ impl<M: Model> Pool<M> {
     }
 
     /// The state of some positions of a sequence.
-    pub fn save(&mut self, seq: Seq, positions: Range<usize>) -> Option<Vec<u8>> {
+    pub fn save(&mut self, seq: Seq, positions: Range<usize>, limit: u64) -> Option<Vec<u8>> {
         self.model.share(seq, SCRATCH, positions);
-        let state = self.model.save(SCRATCH);
+        let state = self.model.save(SCRATCH, limit);
         self.model.truncate(SCRATCH, 0);
         state
     }

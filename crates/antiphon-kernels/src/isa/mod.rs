@@ -43,6 +43,7 @@ pub(crate) trait Isa: Copy {
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `b` if either is NaN.
     fn max(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
     fn to_bits(self, a: Self::Float) -> Self::Int;

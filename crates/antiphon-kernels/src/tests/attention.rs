@@ -21,7 +21,7 @@ fn attention_matches_the_reference() {
     let mut rng = fastrand::Rng::with_seed(3);
     for (machine, case) in Machine::all().flat_map(|machine| (0..80).map(move |case| (machine, case))) {
         let (tokens, cells, heads, group) =
-            (rng.usize(1..20), rng.usize(1..150), rng.usize(1..4), rng.usize(1..6));
+            (rng.usize(2..20), rng.usize(1..150), rng.usize(1..4), rng.usize(1..6));
         let [key_size, value_size] = [(); 2].map(|()| SIZE_STEP * rng.usize(1..6));
         let sharpness = [0.0, 1.0, 1.0, 30.0][case % 4];
         let queries: Vec<_> =
@@ -35,9 +35,11 @@ fn attention_matches_the_reference() {
             if rng.f32() < share { [0.0, -1.5][rng.usize(..2)] } else { f32::NEG_INFINITY }
         };
         let mut mask: Vec<_> = (0..tokens * cells).map(|_| f16::from_f32(bias(&mut rng)).to_bits()).collect();
-        // A cell that nobody sees may hold anything.
+        // A cell may hold anything without harm to the tokens that do not see it.
         let unseen = rng.usize(..cells);
         mask.iter_mut().skip(unseen).step_by(cells).for_each(|bias| *bias = f16::NEG_INFINITY.to_bits());
+        let poisoned = tokens - 1;
+        mask[poisoned * cells + unseen] = 0;
         key_bytes.chunks_mut(2 * heads * key_size).nth(unseen).unwrap().fill(0xff);
         value_bytes.chunks_mut(2 * heads * value_size).nth(unseen).unwrap().fill(0xff);
 
@@ -50,7 +52,7 @@ fn attention_matches_the_reference() {
             scale: 0.125,
             group,
         };
-        let (tokens, some_heads) = (rng.usize(..tokens)..tokens, rng.usize(..heads)..heads);
+        let (tokens, some_heads) = (rng.usize(..tokens - 1)..tokens, rng.usize(..heads)..heads);
         let mut checked = std::collections::HashSet::new();
         let put = |token: usize, head: usize, result: &[f32]| {
             let query = &queries[(token * heads * group + head) * key_size..][..key_size];
@@ -64,7 +66,7 @@ fn attention_matches_the_reference() {
             let highest = scores.iter().copied().fold(f64::MIN, f64::max);
             let total: f64 =
                 scores.iter().map(|score| (score - highest).exp()).sum::<f64>().max(f64::MIN_POSITIVE);
-            for (at, &found) in result.iter().enumerate() {
+            for (at, &found) in result.iter().enumerate().filter(|_| token != poisoned) {
                 let value = |cell: usize| values[(cell * heads + head / group) * value_size + at];
                 let expected: f64 =
                     (0..cells).map(|cell| (scores[cell] - highest).exp() / total * value(cell)).sum();

@@ -60,6 +60,7 @@ impl Isa for Emulated {
         fn sub(a: Float, b: Float) -> Float = a[i] - b[i];
         fn mul(a: Float, b: Float) -> Float = a[i] * b[i];
         fn max(a: Float, b: Float) -> Float = if a[i] > b[i] { a[i] } else { b[i] };
+        fn min(a: Float, b: Float) -> Float = a[i].min(b[i]);
         fn mul_add(a: Float, b: Float, c: Float) -> Float = a[i].mul_add(b[i], c[i]);
         fn to_bits(a: Float) -> Int = a[i].to_bits();
         fn with_bits(a: Int) -> Float = f32::from_bits(a[i]);

@@ -1,0 +1,38 @@
+use antiphon_protocol::{ErrorKind, Turn};
+
+use super::*;
+use crate::source::tiny::{self, Architecture};
+
+fn load(settings: &Settings) -> Result<Engine, Error> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    tiny::write(Architecture::Llama, file.path());
+    Engine::load(file.path(), settings)
+}
+
+fn ask(engine: &Engine, max_tokens: u64) -> Result<Generation, ApiError> {
+    engine.generate(engine.render(&Request::new("tiny", max_tokens, [Turn::user("Hello")]))?, "default", &[])
+}
+
+#[test]
+fn the_most_requests_that_settings_allow_run_at_once() {
+    let engine = load(&Settings { parallel: 64, threads: Some(1), ..Settings::default() }).unwrap();
+    let replies: Vec<_> = (0..64).map(|_| ask(&engine, 3).unwrap()).collect();
+    assert!(replies.into_iter().all(|reply| matches!(reply.last(), Some(Output::Finished { .. }))));
+}
+
+#[test]
+fn a_full_queue_is_overloaded_until_a_place_is_free() {
+    let engine = load(&Settings { parallel: 1, queue: 1, threads: Some(1), ..Settings::default() }).unwrap();
+    let places = engine.places.try_acquire_many(2).unwrap();
+    assert_eq!(ask(&engine, 1).err().map(|error| error.kind), Some(ErrorKind::Overloaded));
+    drop(places);
+    for _ in 0..3 {
+        assert!(matches!(ask(&engine, 1).unwrap().last(), Some(Output::Finished { output_tokens: 1, .. })));
+    }
+}
+
+#[test]
+fn a_context_beyond_the_models_training_is_refused() {
+    let error = load(&Settings { context: Some(1 << 30), ..Settings::default() }).err().unwrap();
+    assert!(error.to_string().contains("that this model was trained on"), "{error}");
+}
