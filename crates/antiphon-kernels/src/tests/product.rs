@@ -33,7 +33,7 @@ fn decode(kind: sys::ggml_type, bytes: &[u8], count: usize) -> Vec<f32> {
     let mut values = vec![0.0; count];
     // SAFETY: `bytes` holds whole blocks for `count` values.
     unsafe {
-        (*sys::ggml_get_type_traits(kind)).to_float.unwrap()(
+        (*sys::ggml_get_type_traits(kind)).to_float.expect("ggml can decode it")(
             bytes.as_ptr().cast(),
             values.as_mut_ptr(),
             count as i64,
