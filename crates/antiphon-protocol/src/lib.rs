@@ -36,6 +36,9 @@ pub use cache::{CacheKeys, CachePlan, Difference, Estimate, Ledger, Mark, Tier};
 pub use models::{ClaudeModel, Feature, ModelTable, ModelTableError, Prices};
 #[cfg(feature = "server")]
 pub use validate::{Betas, Body, Context, Endpoint, Rules, Validated};
+pub use wire::batch::{
+    Batch, BatchOutcome, BatchRequest, BatchResult, BatchStatus, DeletedBatch, RequestCounts, is_custom_id,
+};
 pub use wire::block::{
     Block, CacheControl, Document, Image, RedactedThinking, SearchResult, Source, Text, ThinkingBlock,
     ToolReference, ToolResult, ToolUse, Ttl,
@@ -44,6 +47,7 @@ pub use wire::content::Content;
 pub use wire::error::{ApiError, ErrorEnvelope, ErrorKind};
 pub use wire::event::{Delta, Event, MessageDelta, UsageDelta};
 pub use wire::extra::{Extra, JsonObject};
+pub use wire::file::{CursorPage, DeletedFile, FileInfo};
 pub use wire::message::{
     CacheCreation, CacheMiss, CacheMissKind, Diagnostics, Message, StopReason, TokenCount, Usage,
 };

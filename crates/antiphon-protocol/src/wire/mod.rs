@@ -3,11 +3,13 @@
 #[macro_use]
 mod macros;
 
+pub(crate) mod batch;
 pub(crate) mod block;
 pub(crate) mod content;
 pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod extra;
+pub(crate) mod file;
 pub(crate) mod message;
 pub(crate) mod model;
 mod read;
