@@ -19,6 +19,7 @@ mod access;
 pub mod backend;
 mod body;
 mod catalog;
+mod dispatch;
 mod generation;
 mod intake;
 mod listen;
