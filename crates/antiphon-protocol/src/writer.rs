@@ -126,15 +126,21 @@ impl EventWriter {
     /// The events for one piece: none, if it is held back.
     pub fn push(&mut self, piece: Piece) -> Vec<Event> {
         let mut events = Vec::new();
+        self.push_to(piece, &mut events);
+        events
+    }
+
+    /// Like [`push`](Self::push), but adds to a list that the caller can use again.
+    pub fn push_to(&mut self, piece: Piece, events: &mut Vec<Event>) {
         let extra = Extra::default();
         match piece {
             Piece::Text(text) => {
-                if let Some(text) = self.admit(Kind::Text, text, &mut events) {
+                if let Some(text) = self.admit(Kind::Text, text, events) {
                     events.push(self.delta(Delta::Text { text, extra }));
                 }
             }
             Piece::Thinking(text) => {
-                let admitted = self.admit(Kind::Thinking, text, &mut events);
+                let admitted = self.admit(Kind::Thinking, text, events);
                 if let Some(thinking) = admitted.and_then(|text| self.think(text)) {
                     events.push(self.delta(Delta::Thinking { thinking, extra }));
                 }
@@ -144,7 +150,7 @@ impl EventWriter {
                     crate::ToolUse { id: (self.ids)("toolu_"), name, input: json!({}), ..Default::default() };
                 call.extra.insert("caller", json!({"type": "direct"}));
                 self.has_calls = true;
-                self.open(Kind::Call, Block::ToolUse(call), &mut events);
+                self.open(Kind::Call, Block::ToolUse(call), events);
                 events.push(self.delta(Delta::InputJson { partial_json: String::new(), extra }));
             }
             Piece::ToolInput(partial_json) => {
@@ -154,7 +160,6 @@ impl EventWriter {
                 }
             }
         }
-        events
     }
 
     /// The closing events. `usage` is the total, input included, since some clients read it only here.

@@ -1,13 +1,19 @@
-//! Turns a backend's steps into the events of one reply, with its usage and its log line.
+//! Turns a backend's steps into one response, streamed or folded, and notes what it spends.
 //!
-//! Nothing here runs on its own: steps are pulled as events are read, and dropping the events drops the
+//! Nothing here runs on its own: steps are pulled as the body is read, and dropping the body drops the
 //! steps. So a slow reader holds the backend back, and one who hangs up cancels it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use antiphon_protocol::{ApiError, CachePlan, Event, EventWriter, Usage};
-use futures_util::{Stream, StreamExt, stream};
+use antiphon_protocol::{Accumulator, ApiError, CachePlan, Event, EventWriter, StreamError, Usage};
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::http::{HeaderName, HeaderValue, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream::ReadyChunks;
+use futures_util::{StreamExt, stream};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::backend::{Job, Step, Steps};
 use crate::intake::Accepted;
@@ -16,108 +22,239 @@ use crate::{Refusal, Server};
 
 /// How long a stream's `message_start` waits to learn whether a cache read is real.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// How long it waits for an upstream's count of the prompt. Until then, a failure is still a refusal.
+const PATIENCE_FOR_COUNT: Duration = Duration::from_secs(15);
+/// The longest silence in a stream.
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+/// The most steps that are taken, and written, at once.
+const BATCH: usize = 128;
+
+const STREAM_HEADERS: [(HeaderName, HeaderValue); 3] = [
+    (header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream")),
+    (header::CACHE_CONTROL, HeaderValue::from_static("no-cache")),
+    // nginx would otherwise hold events back.
+    (HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")),
+];
+
+/// Hands a prompt to its backend, and answers with the reply.
+///
+/// It resolves once a stream's `message_start` is ready, or a plain reply is whole. Whatever fails before
+/// then is a refusal, and the caller has been sent nothing.
+pub(crate) async fn generate(server: Arc<Server>, log: Log, accepted: Accepted) -> Result<Response, Refusal> {
+    let Accepted { prompt, keys, writer, workspace, streamed, background, .. } = accepted;
+    let (size, is_estimate) = (prompt.tokens(), prompt.is_estimate());
+    let plan = server.ledger().plan(&keys, Instant::now().into_std(), |at| prompt.tokens_through(at));
+    let marked = plan.marks.iter().map(|mark| mark.tokens).collect();
+    let starting = prompt.start(Job { workspace, marked, background });
+    let steps = server.interrupt.run_until_cancelled(starting).await.ok_or_else(shutting_down)??;
+    log.note(|facts| facts.generating = true);
+
+    let mut source = Source { server, steps: steps.ready_chunks(BATCH) };
+    let first = match (streamed, is_estimate) {
+        (false, _) => source.next().await,
+        (true, true) => timeout(PATIENCE_FOR_COUNT, source.next()).await.unwrap_or_default(),
+        (true, false) if plan.read.is_some() => timeout(PATIENCE, source.next()).await.unwrap_or_default(),
+        (true, false) => Vec::new(),
+    };
+    let mut generation = Generation {
+        source,
+        log,
+        writer: Some(writer.diagnostics(plan.diagnostics.clone())),
+        // Until the backend says otherwise, nothing counts as read.
+        usage: plan.usage(size, 0),
+        plan,
+        size,
+        reused: None,
+        events: Vec::new(),
+        ending: None,
+    };
+    generation.begin(first)?;
+    Ok(if streamed { generation.stream() } else { generation.fold().await? })
+}
+
+fn shutting_down() -> ApiError {
+    ApiError::overloaded("The server is shutting down")
+}
+
+struct Source {
+    server: Arc<Server>,
+    steps: ReadyChunks<Steps>,
+}
+
+impl Source {
+    /// All the steps that are ready, once one is.
+    async fn next(&mut self) -> Vec<Result<Step, ApiError>> {
+        match self.server.interrupt.run_until_cancelled(self.steps.next()).await {
+            Some(Some(steps)) => steps,
+            Some(None) => vec![Err(ApiError::internal("The model stopped before it had finished the reply"))],
+            None => vec![Err(shutting_down())],
+        }
+    }
+}
+
+/// A reply that a backend has taken on.
+struct Generation {
+    source: Source,
+    log: Log,
+    /// Gone once the reply is complete.
+    writer: Option<EventWriter>,
+    plan: CachePlan,
+    /// The size of the prompt that `plan` was made for.
+    size: u64,
+    reused: Option<u64>,
+    /// Until the backend has counted the output, each piece stands for a token.
+    usage: Usage,
+    /// What is yet to be sent.
+    events: Vec<Event>,
+    ending: Option<Ending>,
+}
+
+enum Ending {
+    Complete,
+    Failed(ApiError),
+    Cut,
+}
 
 /// The connection is to be broken.
 #[derive(Debug, thiserror::Error)]
 #[error("the reply was cut")]
-pub(crate) struct Cut;
-
-/// A reply that a backend has taken on.
-pub(crate) struct Generation {
-    server: Arc<Server>,
-    log: Log,
-    steps: Steps,
-    writer: EventWriter,
-    plan: CachePlan,
-    prompt_tokens: u64,
-    /// Until the backend says otherwise, nothing counts as read.
-    reused: u64,
-}
+struct Cut;
 
 impl Generation {
-    /// Looks the prompt up in the ledger and hands it to the backend.
-    pub fn start(server: Arc<Server>, log: Log, accepted: Accepted) -> Result<Self, Refusal> {
-        let Accepted { prompt, keys, writer, workspace, .. } = accepted;
-        let prompt_tokens = prompt.tokens();
-        let plan = server.ledger().plan(&keys, Instant::now(), |position| prompt.tokens_through(position));
-        let marked = plan.marks.iter().map(|mark| mark.tokens).collect();
-        let steps = prompt.start(Job { workspace: workspace.0, marked })?;
-        log.note(|facts| facts.generating = true);
-        let writer = writer.diagnostics(plan.diagnostics.clone());
-        Ok(Self { server, log, steps, writer, plan, prompt_tokens, reused: 0 })
+    /// Writes `message_start`, with what the first of `steps` says about the prompt.
+    fn begin(&mut self, steps: Vec<Result<Step, ApiError>>) -> Result<(), ApiError> {
+        let mut steps = steps.into_iter().peekable();
+        let is_preamble =
+            |step: &Result<_, _>| matches!(step, Ok(Step::Started { .. } | Step::Measured { .. }));
+        while let Some(step) = steps.next_if(is_preamble) {
+            self.take(step);
+        }
+        // An upstream's first bytes may be its last, and then another can still be asked.
+        if let Some(Err(error)) = steps.peek() {
+            return Err(error.clone());
+        }
+        if let Some(writer) = &self.writer {
+            let reused = self.reused.unwrap_or(0);
+            self.source.server.ledger().settle(&self.plan, writer.message_id(), self.size, reused);
+            self.events.push(writer.start(self.usage.clone()));
+        }
+        self.take_all(steps);
+        Ok(())
     }
 
-    /// Resolves when `message_start` is ready. An error up to then can still be an HTTP status.
-    pub async fn events(
-        mut self,
-        streamed: bool,
-    ) -> Result<impl Stream<Item = Result<Event, Cut>> + Send, ApiError> {
-        let first = match (streamed, self.plan.read.is_some()) {
-            (true, false) => None,
-            (true, true) => tokio::time::timeout(PATIENCE, self.step()).await.ok(),
-            (false, _) => Some(self.step().await),
+    fn take_all(&mut self, steps: impl IntoIterator<Item = Result<Step, ApiError>>) {
+        for step in steps {
+            if self.ending.is_none() {
+                self.take(step);
+            }
         }
-        .transpose()?;
-        if let Some(Step::Started { reused }) = first {
-            self.reused = reused;
-        }
-        let id = self.writer.message_id();
-        let usage = self.server.ledger().settle(&self.plan, id, self.prompt_tokens, self.reused);
-        let start = self.writer.start(usage);
-        self.steps = stream::iter(first.map(Ok)).chain(self.steps).boxed();
-        let rest = stream::unfold(Some(self), |reply| async { Some(reply?.advance().await) });
-        Ok(stream::iter([Ok(start)]).chain(rest.flat_map(|events| match events {
-            Ok(events) => stream::iter(events).map(Ok).left_stream(),
-            Err(Cut) => stream::once(cut()).right_stream(),
-        })))
+        let stop = self.events.iter().rev().take(2).find_map(|event| match event {
+            Event::MessageDelta { delta, .. } => delta.stop_reason.clone(),
+            _ => None,
+        });
+        self.log.note(|facts| {
+            if self.usage.output_tokens > 0 {
+                facts.first_token.get_or_insert_with(std::time::Instant::now);
+            }
+            (facts.usage, facts.reused, facts.stop) = (Some(self.usage.clone()), self.reused, stop);
+        });
     }
 
-    async fn step(&mut self) -> Result<Step, ApiError> {
-        match self.server.interrupt.run_until_cancelled(self.steps.next()).await {
-            Some(Some(step)) => step,
-            Some(None) => Err(ApiError::internal("The model stopped before it had finished the reply")),
-            None => Err(ApiError::overloaded("The server is shutting down")),
-        }
-    }
-
-    /// The events for the next step, and the reply again unless that step was its last.
-    async fn advance(mut self) -> (Result<Vec<Event>, Cut>, Option<Self>) {
-        match self.step().await {
-            Ok(Step::Started { reused }) => {
-                self.reused = reused;
-                let cached = self.usage(0).cache_read_input_tokens;
-                self.log.note(|facts| (facts.cached, facts.reused) = (cached, Some(reused)));
-                (Ok(Vec::new()), Some(self))
+    fn take(&mut self, step: Result<Step, ApiError>) {
+        match step {
+            Ok(Step::Started { reused }) => self.account(self.plan.usage(self.size, reused), reused),
+            Ok(Step::Measured { prompt_tokens, cached }) => {
+                self.account(self.plan.measured_usage(self.size, prompt_tokens, cached), cached);
             }
             Ok(Step::Piece(piece)) => {
-                self.log.note(|facts| _ = facts.first_token.get_or_insert_with(Instant::now));
-                (Ok(self.writer.push(piece)), Some(self))
+                self.usage.output_tokens += 1;
+                if let Some(writer) = &mut self.writer {
+                    writer.push_to(piece, &mut self.events);
+                }
             }
             Ok(Step::Finished { stop, output_tokens }) => {
-                let usage = self.usage(output_tokens);
-                let events = self.writer.finish(stop, usage);
-                let stop = events.iter().find_map(|event| match event {
-                    Event::MessageDelta { delta, .. } => delta.stop_reason.clone(),
-                    _ => None,
-                });
-                self.log.note(|facts| (facts.stop, facts.output) = (stop, Some(output_tokens)));
-                (Ok(events), None)
+                self.usage.output_tokens = output_tokens;
+                if let Some(writer) = self.writer.take() {
+                    self.events.extend(writer.finish(stop, self.usage.clone()));
+                }
+                self.ending = Some(Ending::Complete);
             }
-            Ok(Step::Cut) => (Err(Cut), None),
-            Err(error) => {
-                self.log.note(|facts| facts.error = Some(error.clone()));
-                (Ok(vec![Event::error(error)]), None)
-            }
+            Ok(Step::Cut) => self.ending = Some(Ending::Cut),
+            Err(error) => self.ending = Some(Ending::Failed(error)),
         }
     }
 
-    fn usage(&self, output_tokens: u64) -> Usage {
-        Usage { output_tokens, ..self.plan.usage(self.prompt_tokens, self.reused) }
+    fn account(&mut self, input: Usage, reused: u64) {
+        self.usage = Usage { output_tokens: self.usage.output_tokens, ..input };
+        self.reused = Some(reused);
+    }
+
+    fn stream(self) -> Response {
+        let frames = stream::unfold(Some(Box::new(self)), |generation| async {
+            let mut generation = generation?;
+            let frame = generation.frame().await;
+            let goes_on = matches!((&frame, &generation.ending), (Ok(_), None | Some(Ending::Cut)));
+            Some((frame, goes_on.then_some(generation)))
+        });
+        (STREAM_HEADERS, Body::from_stream(frames)).into_response()
+    }
+
+    /// The next events as they go on the wire: all that are ready together.
+    async fn frame(&mut self) -> Result<Bytes, Cut> {
+        let ping_at = Instant::now() + PING_INTERVAL;
+        while self.events.is_empty() && self.ending.is_none() {
+            match timeout_at(ping_at, self.source.next()).await {
+                Ok(steps) => self.take_all(steps),
+                Err(_) => self.events.push(Event::ping()),
+            }
+        }
+        match &self.ending {
+            Some(Ending::Failed(error)) => {
+                self.log.note(|facts| facts.error = Some(error.clone()));
+                self.events.push(Event::error(error.clone()));
+            }
+            Some(Ending::Cut) if self.events.is_empty() => return cut().await,
+            _ => {}
+        }
+        // About the size of an event that carries one token.
+        let mut frame = Vec::with_capacity(self.events.len() * 128);
+        for event in self.events.drain(..) {
+            for part in ["event: ", event.tag(), "\ndata: "] {
+                frame.extend_from_slice(part.as_bytes());
+            }
+            serde_json::to_writer(&mut frame, &event).map_err(|_| Cut)?;
+            frame.extend_from_slice(b"\n\n");
+        }
+        Ok(frame.into())
+    }
+
+    async fn fold(mut self) -> Result<Response, ApiError> {
+        let malformed =
+            |why: StreamError| ApiError::internal(format!("The model's reply was malformed: {why}"));
+        let mut message = Accumulator::new();
+        loop {
+            self.events.drain(..).try_for_each(|event| message.push(&event)).map_err(malformed)?;
+            match self.ending.take() {
+                Some(Ending::Complete) => {
+                    return Ok(Json(message.finish().map_err(malformed)?).into_response());
+                }
+                Some(Ending::Failed(error)) => return Err(error),
+                Some(Ending::Cut) => {
+                    let broken = stream::iter([Ok(r#"{"type":"message","#)]).chain(stream::once(cut()));
+                    let json = [(header::CONTENT_TYPE, "application/json")];
+                    return Ok((json, Body::from_stream(broken)).into_response());
+                }
+                None => {
+                    let steps = self.source.next().await;
+                    self.take_all(steps);
+                }
+            }
+        }
     }
 }
 
 /// hyper sends what it has buffered only when the body has to wait, and discards it on an error.
-pub(crate) async fn cut<T>() -> Result<T, Cut> {
+async fn cut<T>() -> Result<T, Cut> {
     tokio::task::yield_now().await;
     Err(Cut)
 }

@@ -31,6 +31,7 @@ mod server;
 
 #[cfg(feature = "local")]
 pub use backend::local::Local;
+pub use backend::openai::{EngineKind, OpenAi, OpenAiSettings};
 pub use backend::script::{Received, Reply, Script, ScriptError, ScriptServer};
 pub use model::{Abilities, Model};
 pub use refusal::Refusal;

@@ -1,7 +1,9 @@
 //! A model as the server sees it: its names, its limits and the rules that its requests must meet.
 
-use antiphon_protocol::{ClaudeModel, ModelInfo, Rules};
+use antiphon_protocol::{ApiError, ClaudeModel, ModelInfo, Rules};
 use serde_json::{Value, json};
+
+use crate::backend::Prompt;
 
 /// A model that a backend offers.
 #[derive(Clone, Debug)]
@@ -38,6 +40,13 @@ impl Model {
         model
     }
 
+    /// An open-weight model on an upstream, which may not say what its window is.
+    pub(crate) fn upstream(id: &str, window: Option<u64>, abilities: Abilities) -> Self {
+        let mut model = Self::open_weight(id, window.unwrap_or(u64::MAX), abilities);
+        (model.info.max_input_tokens, model.info.max_tokens) = (window, window);
+        model
+    }
+
     /// A stand-in for a Claude model, with its names, limits and rules.
     pub(crate) fn claude(model: &ClaudeModel) -> Self {
         let judge = Judge::Claude(Box::new(model.clone()));
@@ -61,6 +70,14 @@ impl Model {
     /// The name that replies carry.
     pub fn id(&self) -> &str {
         &self.info.id
+    }
+
+    /// Refuses a prompt that is known to exceed the window.
+    pub(crate) fn check_fit(&self, prompt: &dyn Prompt) -> Result<(), ApiError> {
+        if prompt.tokens() > self.window && !prompt.is_estimate() {
+            return Err(ApiError::prompt_too_long(prompt.tokens(), self.window));
+        }
+        Ok(())
     }
 
     pub(crate) fn rules(&self) -> Rules<'_> {

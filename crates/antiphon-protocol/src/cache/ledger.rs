@@ -168,14 +168,26 @@ impl CachePlan {
     /// The usage of the prompt, given how many of its tokens the backend really reused. The three input
     /// counts add up to `prompt_tokens`, and what was computed again counts as written, not read.
     pub fn usage(&self, prompt_tokens: u64, reused_tokens: u64) -> Usage {
-        let marked = |ttl: Option<Ttl>| {
-            let marks = self.marks.iter().filter(|mark| ttl.as_ref().is_none_or(|ttl| mark.ttl == *ttl));
-            marks.map(|mark| mark.tokens.min(prompt_tokens)).max().unwrap_or(0)
-        };
-        let cached = marked(None);
-        let read = self.read_tokens().min(reused_tokens).min(cached);
-        let read = if read >= self.minimum { read } else { 0 };
-        let for_an_hour = marked(Some(Ttl::OneHour)).max(read);
+        let marked = |mark: &Mark| mark.tokens.min(prompt_tokens);
+        let read =
+            self.read_tokens().min(reused_tokens).min(self.marks.iter().map(marked).max().unwrap_or(0));
+        self.split(prompt_tokens, if read >= self.minimum { read } else { 0 }, marked)
+    }
+
+    /// The usage of a prompt that was planned on an `estimate` of its size, and that an engine with a cache
+    /// of its own has since counted. What the engine had `cached` counts as read, marked or not, and the
+    /// rest of the marked prefix as written.
+    pub fn measured_usage(&self, estimate: u64, prompt_tokens: u64, cached: u64) -> Usage {
+        self.split(prompt_tokens, cached.min(prompt_tokens), |mark| {
+            let tokens = (mark.tokens.saturating_mul(prompt_tokens) / estimate.max(1)).min(prompt_tokens);
+            if tokens >= self.minimum { tokens } else { 0 }
+        })
+    }
+
+    fn split(&self, prompt_tokens: u64, read: u64, length: impl Fn(&Mark) -> u64) -> Usage {
+        let cached = self.marks.iter().map(&length).fold(read, u64::max);
+        let hourly = self.marks.iter().filter(|mark| mark.ttl == Ttl::OneHour);
+        let for_an_hour = hourly.map(&length).fold(read, u64::max);
         Usage {
             cache_read_input_tokens: Some(read),
             cache_creation_input_tokens: Some(cached - read),

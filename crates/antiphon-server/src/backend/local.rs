@@ -6,7 +6,7 @@ use antiphon_engine::{Engine, Output, Rendered};
 use antiphon_protocol::{ApiError, Position, Request};
 use futures_util::{StreamExt, stream};
 
-use super::{Backend, Job, Prompt, Step, Steps};
+use super::{Backend, Job, Pending, Prompt, Step, Steps, ready};
 use crate::{Abilities, Model, Refusal};
 
 /// Serves the model in an [`Engine`].
@@ -51,10 +51,10 @@ impl Prompt for LocalPrompt {
         self.rendered.tokens_through(position) as u64
     }
 
-    fn start(self: Box<Self>, job: Job) -> Result<Steps, Refusal> {
+    fn start(self: Box<Self>, job: Job) -> Pending<Steps> {
         let marks: Vec<_> = job.marked.iter().map(|&tokens| tokens as usize).collect();
-        let mut generation = self.engine.generate(self.rendered, &job.workspace, &marks)?;
-        Ok(stream::poll_fn(move |task| generation.poll_next(task)).map(step).boxed())
+        let queued = self.engine.generate(self.rendered, &job.workspace, &marks).map_err(Refusal::from);
+        ready(queued.map(|mut reply| stream::poll_fn(move |task| reply.poll_next(task)).map(step).boxed()))
     }
 }
 

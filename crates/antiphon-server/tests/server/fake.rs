@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use antiphon_protocol::{ApiError, Piece, Position, Request, StopReason};
-use antiphon_server::backend::{Backend, Job, Prompt, Step, Steps};
-use antiphon_server::{Abilities, Model, Refusal, Server};
+use antiphon_server::backend::{Backend, Job, Pending, Prompt, Step, Steps, ready};
+use antiphon_server::{Abilities, Model, Server};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::net::TcpListener;
@@ -66,10 +66,12 @@ impl Prompt for Words {
         self.sizes.iter().filter(|(position, _)| *position <= end).map(|(_, size)| size).sum()
     }
 
-    fn start(self: Box<Self>, job: Job) -> Result<Steps, Refusal> {
+    fn start(self: Box<Self>, job: Job) -> Pending<Steps> {
         let (steps, mut receiver) = mpsc::channel(16);
-        self.queue.try_send(Work { job, steps }).map_err(|_| ApiError::overloaded("The queue is full"))?;
-        Ok(stream::poll_fn(move |context| receiver.poll_recv(context)).boxed())
+        ready(match self.queue.try_send(Work { job, steps }) {
+            Ok(()) => Ok(stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()),
+            Err(_) => Err(ApiError::overloaded("The queue is full").into()),
+        })
     }
 }
 

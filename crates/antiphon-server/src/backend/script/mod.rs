@@ -18,7 +18,7 @@ pub use self::reply::Reply;
 pub use self::running::ScriptServer;
 pub use self::stage::Received;
 use self::stage::Stage;
-use super::{Backend, Job, Prompt, Steps};
+use super::{Backend, Job, Pending, Prompt, Steps, ready};
 use crate::refusal::Retry;
 use crate::{Model, Refusal, Server};
 
@@ -152,12 +152,12 @@ impl Prompt for Cue {
         self.estimate.up_to(position)
     }
 
-    fn start(self: Box<Self>, job: Job) -> Result<Steps, Refusal> {
+    fn start(self: Box<Self>, job: Job) -> Pending<Steps> {
         // Warming the cache asks for no answer.
         let reply = if self.limits.max_tokens == 0 { Some(Reply::new()) } else { self.stage.next_reply() };
         // A script has nothing to compute again, so it confirms whatever the ledger finds.
         let reused = job.marked.last().copied().unwrap_or(0);
-        reply.ok_or_else(unscripted)?.play(&self.limits, reused)
+        ready(reply.ok_or_else(unscripted).and_then(|reply| reply.play(&self.limits, reused)))
     }
 }
 
