@@ -32,7 +32,10 @@ mod writer;
 
 pub use accumulator::{Accumulator, StreamError};
 #[cfg(feature = "server")]
-pub use cache::{CacheKeys, CachePlan, Difference, Estimate, Ledger, Mark, Tier};
+pub use cache::{
+    CacheKeys, CachePlan, Cause, Comparison, Difference, Earlier, Estimate, Excerpt, Fingerprint, Ledger,
+    Mark, Miss, Relation, Tier,
+};
 pub use models::{ClaudeModel, Feature, ModelTable, ModelTableError, Prices};
 #[cfg(feature = "server")]
 pub use validate::{Betas, Body, Context, Endpoint, Rules, Validated};

@@ -3,20 +3,18 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use antiphon_protocol::signature::{self, Signature};
 use antiphon_protocol::{
-    ApiError, ApiVersion, Block, Body, CacheKeys, CachePlan, Context, Difference, Endpoint, ErrorKind,
-    Estimate, Ledger, ModelTable, Request, Rules, Tier, Usage, Validated,
+    ApiError, ApiVersion, Block, Body, CacheKeys, CachePlan, Cause, Context, Difference, Earlier, Endpoint,
+    ErrorKind, Estimate, Excerpt, Fingerprint, Ledger, Miss, ModelTable, Relation, Request, Rules, Tier,
+    Usage, Validated,
 };
 use anyhow::Context as _;
-use serde_json::Value;
 
 use crate::input::{MAX_BODY_BYTES, read_bounded};
 
-/// How much of each side a diff shows before and after the first character that differs.
-const DIFF_CONTEXT_CHARS: usize = 36;
 /// The exit code when there is no verdict, as for a bad flag.
 const TROUBLE: u8 = 2;
 
@@ -135,32 +133,28 @@ fn forecast(request: &Request, previous: Option<&Request>, table: &ModelTable, r
             (CacheKeys::new("", id, request, rules(request)), Estimate::new(request, rules(request)));
         let plan = ledger.plan(&keys, now, |position| tokens.up_to(position));
         let usage = ledger.settle(&plan, "", tokens.total(), plan.read_tokens());
-        (plan, usage, keys.minimum())
+        let print =
+            Fingerprint::new(&keys, id, request, rules(request)).with_text(id, request, rules(request));
+        (plan, usage, print, keys.minimum())
     };
-    if let Some(previous) = previous {
-        compare(Difference::between((previous, rules(previous)), (request, rules(request))), report);
-        if send(previous).0.marks.is_empty() {
-            report.push("warning: the previous request marks no prefix that is long enough to cache".into());
-        }
-    }
-    let (plan, usage, minimum) = send(request);
+    let previous = previous.map(&mut send);
+    let (plan, usage, print, minimum) = send(request);
+    let misses = previous.map(|(_, earlier_usage, earlier, _)| {
+        compare(print.difference(&earlier), report);
+        let outcome = Earlier { usage: &earlier_usage, age: Duration::ZERO, answered: true };
+        print.compare(&earlier, Relation::Predecessor).misses(outcome, &usage)
+    });
     let cost = model.map(|model| format!("; about ${:.4}", model.prices.cost(&usage))).unwrap_or_default();
     report.push(format!("prompt: {}{cost}", split(&plan, &usage)));
     if let Some(model) = model.filter(|model| usage.prompt_tokens() > model.context_window) {
         report.push(format!("warning: the prompt may not fit the window of {} tokens", model.context_window));
     }
     for mark in &plan.too_short {
-        report.push(format!(
-            "warning: the prefix up to {} is about {} tokens, and one under {minimum} is not cached",
-            mark.position, mark.tokens
-        ));
+        let cause = Cause::TooShort { position: mark.position, tokens: mark.tokens, minimum };
+        report.push(format!("warning: {cause}"));
     }
-    if let Some(missed) = &plan.out_of_reach {
-        report.push(format!(
-            "warning: the prefix up to {0} is cached, but every later marker is beyond the look-back \
-             of 20 blocks; keep a marker on {0}",
-            missed.position
-        ));
+    for Miss { tokens, cause } in misses.into_iter().flatten() {
+        report.push(format!("miss: about {tokens} tokens: {cause} {}", cause.advice()));
     }
 }
 
@@ -180,41 +174,11 @@ fn compare(difference: Option<Difference>, report: &mut Vec<String>) {
             report.push(format!("{tier}: lost"));
             continue;
         }
-        let mut path = difference.path.clone();
-        let [before, after] = narrow(&difference.before, &difference.after, &mut path).map(Value::to_string);
-        let same = before.chars().zip(after.chars()).take_while(|(one, other)| one == other).count();
-        report.push(format!("{tier}: lost from {path}"));
-        report.push(format!("  - {}", around(&before, same)));
-        report.push(format!("  + {}", around(&after, same)));
+        report.push(format!("{tier}: lost from {}", difference.path));
+        if let Some(Excerpt { lead, removed, added, trail }) = &difference.excerpt {
+            report.extend([format!("  - {lead}{removed}{trail}"), format!("  + {lead}{added}{trail}")]);
+        }
     }
-}
-
-/// Descends to the smallest pair of values that holds the first difference, and extends `path` to it.
-fn narrow<'a>(before: &'a Value, after: &'a Value, path: &mut String) -> [&'a Value; 2] {
-    let pairs: Vec<(String, &Value, &Value)> = match (before, after) {
-        (Value::Object(old), Value::Object(new)) if old.keys().eq(new.keys()) => {
-            old.iter().zip(new.values()).map(|((key, old), new)| (key.clone(), old, new)).collect()
-        }
-        (Value::Array(old), Value::Array(new)) => {
-            old.iter().zip(new).enumerate().map(|(index, (old, new))| (index.to_string(), old, new)).collect()
-        }
-        _ => Vec::new(),
-    };
-    // Compared as text, because key order counts.
-    match pairs.into_iter().find(|(_, old, new)| old.to_string().as_bytes() != new.to_string().as_bytes()) {
-        Some((key, old, new)) => {
-            path.push_str(&format!(".{key:.100}"));
-            narrow(old, new, path)
-        }
-        None => [before, after],
-    }
-}
-
-fn around(text: &str, at: usize) -> String {
-    let (start, end) = (at.saturating_sub(DIFF_CONTEXT_CHARS), at + DIFF_CONTEXT_CHARS);
-    let dots = |cut: bool| if cut { "..." } else { "" };
-    let shown: String = text.chars().take(end).skip(start).collect();
-    format!("{}{shown}{}", dots(start > 0), dots(text.chars().nth(end).is_some()))
 }
 
 /// Keeps a request's text from steering the terminal.

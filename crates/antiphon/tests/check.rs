@@ -93,12 +93,12 @@ prompt: about 1310 tokens: 0 read, 1301 written, 9 uncached; about $0.0082
 #[test]
 fn short_prefixes_and_distant_markers_are_warned_of() {
     let short = json!({"system": marked("Be brief.".into())});
-    assert!(pair(short.clone(), short).contains("warning: the prefix up to system.0 is about 7 tokens"));
+    assert!(pair(short.clone(), short).contains("warning: The prefix up to system.0 is about 7 tokens"));
 
     let turns = |count: usize| {
         let turn = json!({"role": "user", "content": "word ".repeat(500)});
         json!({"messages": vec![turn; count], "cache_control": {"type": "ephemeral"}})
     };
     assert!(pair(turns(20), turns(1)).contains("read (up to messages.0.content.0)"));
-    assert!(pair(turns(21), turns(1)).contains("keep a marker on messages.0.content.0"));
+    assert!(pair(turns(21), turns(1)).contains("Keep a marker on messages.0.content.0"));
 }

@@ -7,6 +7,8 @@ use crate::{Block, CacheMissKind, Position, Request, Rules, Ttl};
 const LOCAL_MINIMUM: u64 = 512;
 /// The minimum assumed for a Claude model that is not in the table.
 const GENERAL_MINIMUM: u64 = 1024;
+/// How many positions a marker searches, counting its own.
+pub(super) const LOOK_BACK: usize = 20;
 
 /// A hash of a workspace and all that comes before some point in a prompt.
 pub(super) type Key = [u8; 16];
@@ -18,6 +20,8 @@ pub struct CacheKeys {
     pub(super) minimum: u64,
     /// Every tool and block, in prompt order.
     pub(super) links: Vec<Link>,
+    /// The hash of each part by itself, settings included, if the prompt was read.
+    pub(super) digests: Vec<Key>,
     /// Each marker, with the index of its link.
     pub(super) markers: Vec<(usize, Ttl)>,
     pub(super) workspace: Key,
@@ -48,6 +52,10 @@ pub(super) struct Outline {
 pub(super) fn chain(key: Key, bytes: &[u8]) -> Key {
     let hash = blake3::Hasher::new().update(&key).update(bytes).finalize();
     std::array::from_fn(|index| hash.as_bytes()[index])
+}
+
+pub(super) fn digest(item: &Item) -> Key {
+    chain(Key::default(), item.content().to_string().as_bytes())
 }
 
 impl CacheKeys {
@@ -81,12 +89,19 @@ impl CacheKeys {
         self.minimum
     }
 
+    /// The first link that a marker on `link` looks back to.
+    pub(super) fn reach(&self, link: usize) -> usize {
+        self.links.partition_point(|it| it.step + LOOK_BACK <= self.links[link].step)
+    }
+
     fn link(&mut self, model: &str, request: &Request, rules: Rules) -> Outline {
         let speed = chain(self.workspace, &[u8::from(layout::is_fast(request))]);
         let mut outline = Outline { model: chain(speed, model.as_bytes()), ..Outline::default() };
         let (mut key, mut step, mut run) = (self.workspace, 0, None);
         for part in layout::parts(model, request, rules) {
-            key = chain(key, part.item.content().to_string().as_bytes());
+            let digest = digest(&part.item);
+            self.digests.push(digest);
+            key = chain(key, &digest);
             match (part.tier, &part.item) {
                 (Tier::Tools, _) => outline.tools = key,
                 (Tier::System, _) => outline.system = key,

@@ -2,7 +2,6 @@
 //!
 //! Settings are parts too. Where each stands in the row is the API's whole invalidation table.
 
-use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::fmt;
 
@@ -22,19 +21,6 @@ pub enum Tier {
     System,
     /// The conversation.
     Messages,
-}
-
-/// The first place where a request stops extending an earlier one.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Difference {
-    /// The first tier that is not kept whole.
-    pub tier: Tier,
-    /// A dotted path, or the name of a setting.
-    pub path: String,
-    /// What the earlier request has there, or null.
-    pub before: Value,
-    /// What the later one has, or null.
-    pub after: Value,
 }
 
 pub(super) struct Part<'a> {
@@ -176,35 +162,6 @@ fn canonical(mut value: Value) -> Value {
         _ => {}
     }
     value
-}
-
-impl Difference {
-    /// Where `next` parts from `previous`; `None` if it only adds to it. Each comes with its rules.
-    pub fn between(previous: (&Request, Rules), next: (&Request, Rules)) -> Option<Self> {
-        let [mut old, mut new] = [previous, next].map(|(request, rules)| {
-            parts(rules.model().map_or(&request.model, |model| &model.id), request, rules)
-        });
-        old.find_map(|before| Self::of(&before, new.next().as_ref()))
-    }
-
-    fn of(before: &Part, after: Option<&Part>) -> Option<Self> {
-        // Where one request has a tool or block more, the other has moved on to what follows.
-        let rank =
-            |part: &Part| (part.tier, matches!(part.item, Item::Block(..)), part.item.position().is_none());
-        let order = after.map_or(Ordering::Less, |after| rank(before).cmp(&rank(after)));
-        let (before, after) = (Some(before).filter(|_| order.is_le()), after.filter(|_| order.is_ge()));
-        let [old, new] = [before, after].map(|part| part.map_or(Value::Null, |part| part.item.content()));
-        // Compared as text, because key order counts.
-        if old.to_string().as_bytes() == new.to_string().as_bytes() {
-            return None;
-        }
-        let part = after.or(before)?;
-        let path = match &part.item {
-            Item::Setting(name, _) => (*name).to_owned(),
-            Item::Tool(position, _) | Item::Block(position, ..) => position.to_string(),
-        };
-        Some(Self { tier: part.tier, path, before: old, after: new })
-    }
 }
 
 impl fmt::Display for Tier {

@@ -6,8 +6,6 @@ use super::keys::{self, CacheKeys, Key, Outline};
 use super::store::Store;
 use crate::{CacheCreation, CacheMiss, CacheMissKind, Diagnostics, Extra, Position, Ttl, Usage};
 
-/// How many positions a marker searches, counting its own.
-const LOOK_BACK: usize = 20;
 /// How long a reply can be named in `diagnostics.previous_message_id`.
 const OUTLINE_LIFETIME: Duration = Duration::from_secs(3600);
 
@@ -65,8 +63,6 @@ pub struct CachePlan {
     pub marks: Vec<Mark>,
     /// The marked prefixes that are not.
     pub too_short: Vec<Mark>,
-    /// A cached prefix longer than `read`, which no marker looks back far enough to find.
-    pub out_of_reach: Option<Mark>,
     /// The reply's `diagnostics`.
     pub diagnostics: Option<Diagnostics>,
     started: Instant,
@@ -87,14 +83,13 @@ impl Ledger {
         let cached = |index: usize| {
             let link = &keys.links[index];
             let Entry { tokens, ttl } = self.prefixes.get(&link.key, now)?.clone();
-            Some((index, Mark { position: link.position, tokens, ttl, key: link.key }))
+            Some(Mark { position: link.position, tokens, ttl, key: link.key })
         };
-        let found = keys.markers.iter().rev().find_map(|&(marker, _)| {
-            let in_reach = |index: &usize| keys.links[marker].step - keys.links[*index].step < LOOK_BACK;
-            (0..=marker).rev().take_while(in_reach).find_map(cached)
-        });
-        let unread =
-            found.as_ref().map_or(0, |(index, _)| index + 1)..keys.markers.last().map_or(0, |(at, _)| *at);
+        let read = keys
+            .markers
+            .iter()
+            .rev()
+            .find_map(|&(marker, _)| (keys.reach(marker)..=marker).rev().find_map(cached));
         let marks = keys.markers.iter().map(|(index, ttl)| {
             let link = &keys.links[*index];
             Mark {
@@ -105,13 +100,11 @@ impl Ledger {
             }
         });
         let (marks, too_short) = marks.partition(|mark| mark.tokens >= keys.minimum);
-        let read = found.map(|(_, mark)| mark);
         CachePlan {
             diagnostics: self.diagnose(keys, read.as_ref().map_or(0, |read| read.tokens), now),
             read,
             marks,
             too_short,
-            out_of_reach: unread.rev().find_map(cached).map(|(_, mark)| mark),
             started: now,
             minimum: keys.minimum,
             workspace: keys.workspace,

@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
 use antiphon_protocol::{
-    CacheKeys, CachePlan, Difference, Ledger, ModelTable, Position, Request, Rules, Tier, Usage,
+    CacheKeys, CachePlan, Fingerprint, Ledger, ModelTable, Position, Request, Rules, Tier, Usage,
 };
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -22,12 +22,17 @@ fn tokens_up_to(position: Position) -> u64 {
     }
 }
 
-fn rules(request: &Request) -> Rules<'static> {
+pub fn rules(request: &Request) -> Rules<'static> {
     if request.model == "local" { Rules::Local } else { Rules::hosted(ModelTable::builtin(), &request.model) }
 }
 
-fn request(fields: Value) -> Request {
+pub fn request(fields: Value) -> Request {
     serde_json::from_value(body(fields)).unwrap()
+}
+
+pub fn fingerprint(request: &Request) -> Fingerprint {
+    let keys = CacheKeys::new("", &request.model, request, rules(request));
+    Fingerprint::new(&keys, &request.model, request, rules(request))
 }
 
 struct Api {
@@ -107,7 +112,7 @@ fn a_change_loses_its_tier_and_those_after_it_and_is_named() {
         let (first, second, mut api) = (tiered(json!({})), tiered(changes), Api::new());
         api.send(&first);
         let plan = api.plan(&second);
-        let difference = Difference::between((&first, rules(&first)), (&second, rules(&second))).unwrap();
+        let difference = fingerprint(&second).difference(&fingerprint(&first)).unwrap();
         let tier = [(0, Tier::Tools), (TOOLS, Tier::System), (SYSTEM, Tier::Messages)]
             .map(|(at, it)| (at == kept).then_some(it));
         assert_eq!((plan.read_tokens(), &*difference.path), (kept, path));
@@ -132,7 +137,7 @@ fn other_changes_lose_nothing() {
         api.send(&first);
         let plan = api.plan(&second);
         assert_eq!((plan.read_tokens(), plan.diagnostics), (MESSAGES, None), "{second:?}");
-        assert_eq!(Difference::between((&first, rules(&first)), (&second, rules(&second))), None);
+        assert_eq!(fingerprint(&second).difference(&fingerprint(&first)), None);
     }
 }
 
