@@ -1,43 +1,59 @@
-//! Who may call: holders of a key or, when no key is set, programs on this machine.
+//! Who may call: holders of a key or, when there has never been one, programs on this machine.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use antiphon_protocol::{ApiError, ErrorKind};
 use axum::http::uri::{Authority, Uri};
 use axum::http::{HeaderMap, HeaderValue, header};
 
-/// The callers that share a cache.
-#[derive(Clone)]
-pub(crate) struct Workspace(pub Arc<str>);
+use crate::caller::Caller;
+use crate::keys::{Grant, Keys, id_of};
 
-/// The keys that are accepted. Only their hashes are kept, and those compare in constant time.
-#[derive(Default)]
+/// Only the hashes of keys are kept, so the time of a look-up tells nothing about them.
 pub(crate) struct Access {
-    keys: Vec<(blake3::Hash, Workspace)>,
+    /// Keys from the server's settings.
+    fixed: HashMap<blake3::Hash, Caller>,
+    pub stored: Option<Keys>,
+    local: Caller,
+}
+
+impl Default for Access {
+    fn default() -> Self {
+        let grant = Grant { workspace: Some("default".into()), admin: true, ..Grant::default() };
+        Self { fixed: HashMap::new(), stored: None, local: Caller::new("local", grant) }
+    }
 }
 
 impl Access {
-    /// Each key is a workspace of its own, so that the speed of a reply tells nothing about the prompts
-    /// of others. Its name survives a restart, as the disk cache needs.
+    /// Whoever writes the settings runs the server, so these keys are admins and have no limits.
     pub fn add_key(&mut self, key: &str) {
-        let name = blake3::Hash::from(blake3::derive_key("antiphon workspace of a key", key.as_bytes()));
-        self.keys.push((blake3::hash(key.as_bytes()), Workspace(name.to_hex()[..16].into())));
+        let caller = Caller::new(&id_of(key), Grant { admin: true, ..Grant::default() });
+        self.fixed.insert(blake3::hash(key.as_bytes()), caller);
     }
 
     pub fn has_keys(&self) -> bool {
-        !self.keys.is_empty()
+        !self.fixed.is_empty() || self.stored.as_ref().is_some_and(Keys::are_required)
     }
 
-    pub fn admit(&self, headers: &HeaderMap) -> Result<Workspace, ApiError> {
+    pub async fn identify(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
         if !self.has_keys() {
-            return require_local(headers).map(|()| Workspace("default".into()));
+            return require_local(headers).map(|()| self.local.clone());
         }
         let refuse = |message| ApiError::new(ErrorKind::Authentication, message);
         let offered = blake3::hash(key(headers).ok_or_else(|| refuse("x-api-key header is required"))?);
-        let (_, workspace) =
-            self.keys.iter().find(|(key, _)| *key == offered).ok_or_else(|| refuse("invalid x-api-key"))?;
-        Ok(workspace.clone())
+        let caller = match (self.fixed.get(&offered), &self.stored) {
+            (None, Some(stored)) => stored.holder(&offered).await,
+            (fixed, _) => fixed.cloned(),
+        };
+        caller.ok_or_else(|| refuse("invalid x-api-key"))
+    }
+
+    /// The caller with this id, if it would still be let in. This is for work that outlives its request.
+    pub fn caller(&self, id: &str) -> Option<Caller> {
+        let local = (!self.has_keys()).then_some(&self.local);
+        let fixed = self.fixed.values().chain(local).find(|caller| **caller.id() == *id);
+        fixed.cloned().or_else(|| self.stored.as_ref()?.caller(id))
     }
 }
 

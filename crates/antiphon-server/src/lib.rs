@@ -18,21 +18,32 @@
 mod access;
 pub mod backend;
 mod body;
+mod caller;
 mod catalog;
+mod database;
 mod dispatch;
 mod generation;
 mod intake;
+mod keys;
+mod limits;
 mod listen;
 mod log;
+mod metrics;
 mod model;
 mod refusal;
 mod routes;
 mod server;
+mod shared;
+mod usage;
 
 #[cfg(feature = "local")]
 pub use backend::local::Local;
 pub use backend::openai::{EngineKind, OpenAi, OpenAiSettings};
 pub use backend::script::{Received, Reply, Script, ScriptError, ScriptServer};
+pub use database::{Database, StoreError};
+pub use keys::{Grant, Key, Keys};
+pub use limits::Limits;
 pub use model::{Abilities, Model};
 pub use refusal::Refusal;
 pub use server::{Server, check_exposure};
+pub use usage::{Dimension, Spent, UsageQuery, UsageRow};

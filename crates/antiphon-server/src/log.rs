@@ -1,44 +1,64 @@
-//! One log line for each request, written when the last part of the work lets go of it. So there is a
-//! line for a caller who hangs up too. It holds no key and no prompt, and callers' text is escaped.
+//! The one record of a request. Whoever learns a fact notes it, and when the last part of the work lets
+//! go, the log line, the metrics, the usage table and the rate limits all read it. So a caller who hangs
+//! up is accounted for too. The line holds no key and no prompt, and callers' text is escaped.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use antiphon_protocol::{ApiError, StopReason, fresh_id};
-use axum::http::{Method, StatusCode, Uri};
+use antiphon_protocol::{ApiError, StopReason, Usage, fresh_id};
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use tracing::field::display;
 
-use crate::routes::HEALTH_PATH;
+use crate::caller::Caller;
+use crate::limits::Reservation;
+use crate::{Refusal, Server, routes};
 
 /// Text from a caller is cut to this many bytes.
 const MAX_TEXT: usize = 300;
 
-/// A handle on the line of one request.
+/// A handle on the record of one request. Handlers extract it.
 #[derive(Clone)]
-pub(crate) struct Log(Arc<Line>);
+pub(crate) struct Log(Arc<Open>);
 
-struct Line {
+struct Open {
+    server: Arc<Server>,
     id: String,
     method: Method,
     uri: Uri,
     began: Instant,
-    facts: Mutex<Facts>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    facts: Facts,
+    admitted: bool,
+    /// Whether the request counts in the depth of the queue.
+    queued: bool,
+    reservation: Option<Reservation>,
 }
 
 /// What is known about a request so far.
 #[derive(Default)]
 pub(crate) struct Facts {
+    pub caller: Option<Caller>,
+    /// An item of a batch, which takes nothing from the rate limits.
+    pub background: bool,
     pub status: Option<StatusCode>,
+    /// The id of the model that answers.
     pub model: Option<String>,
     pub user: Option<String>,
     /// Fields that were let through and have no effect.
     pub ignored: Option<String>,
+    /// The size of the prompt, for a request that never gets a `usage`.
     pub input: Option<u64>,
-    /// Read from the cache, as `usage` has it.
-    pub cached: Option<u64>,
+    /// What the request has spent. Note it as soon as the input is known, and keep `output_tokens`
+    /// current, if only by estimate: it is what a caller who hangs up is charged.
+    pub usage: Option<Usage>,
     /// Not computed again, whether marked or not.
     pub reused: Option<u64>,
-    pub output: Option<u64>,
     pub first_token: Option<Instant>,
     /// A backend took the request, so it should end in `stop` or `error`.
     pub generating: bool,
@@ -46,10 +66,23 @@ pub(crate) struct Facts {
     pub error: Option<ApiError>,
 }
 
+/// A request that has ended.
+pub(crate) struct Record<'a> {
+    pub id: &'a str,
+    pub method: &'a Method,
+    pub path: &'a str,
+    pub began: Instant,
+    pub ended: Instant,
+    pub facts: &'a Facts,
+    /// In US dollars, if the model has a price.
+    pub cost: Option<f64>,
+}
+
 impl Log {
-    pub fn open(method: Method, uri: Uri) -> Self {
+    pub fn open(server: Arc<Server>, method: Method, uri: Uri) -> Self {
         let (id, began) = (fresh_id("req_"), Instant::now());
-        Self(Arc::new(Line { id, method, uri, began, facts: Mutex::default() }))
+        server.metrics.in_flight.inc();
+        Self(Arc::new(Open { server, id, method, uri, began, state: Mutex::default() }))
     }
 
     pub fn request_id(&self) -> &str {
@@ -57,44 +90,122 @@ impl Log {
     }
 
     pub fn note(&self, update: impl FnOnce(&mut Facts)) {
-        update(&mut self.0.facts.lock().unwrap_or_else(PoisonError::into_inner));
+        self.change(|state| update(&mut state.facts));
+    }
+
+    /// The one call between validation and the backend or relay: 403 unless the caller may use the
+    /// model, and 429 unless its limits have room. `input_tokens` estimates the part of the prompt that is
+    /// not read from the cache; the `usage` that is noted later corrects it. A request is charged once,
+    /// so a second call, for a fallback, only checks the model.
+    pub async fn admit(
+        &self,
+        caller: &Caller,
+        model: &str,
+        aliases: &[String],
+        input_tokens: u64,
+    ) -> Result<(), Refusal> {
+        caller.require_model(model, aliases)?;
+        let exempt = self.change(|state| {
+            state.facts.caller.get_or_insert_with(|| caller.clone());
+            state.admitted || state.facts.background
+        });
+        if !exempt && let Some(reservation) = self.0.server.limiter.reserve(caller, input_tokens).await {
+            let verdict = reservation.verdict();
+            self.change(|state| state.reservation = Some(reservation));
+            verdict?;
+        }
+        self.change(|state| state.admitted = true);
+        Ok(())
+    }
+
+    /// Adds the `anthropic-ratelimit-*` headers, if the request met a limit.
+    pub fn announce_limits(&self, headers: &mut HeaderMap) {
+        self.change(|state| state.reservation.iter().for_each(|it| it.announce(headers)));
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let server = &self.0.server;
+        let mut state = self.0.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let outcome = change(&mut state);
+        let State { facts, admitted, queued, reservation } = &mut *state;
+        if let (Some(reservation), Some(usage)) = (reservation, &facts.usage) {
+            reservation.follow(&server.limiter, usage);
+        }
+        let waits = *admitted && facts.reused.is_none() && facts.first_token.is_none();
+        if std::mem::replace(queued, waits) != waits {
+            server.metrics.queued.inc_by(if waits { 1 } else { -1 });
+        }
+        outcome
     }
 }
 
-impl Drop for Line {
+impl<S: Sync> FromRequestParts<S> for Log {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
+        routes::guarded(parts)
+    }
+}
+
+impl Drop for Open {
     fn drop(&mut self) {
-        if self.uri.path() == HEALTH_PATH {
+        let Self { server, id, method, uri, began, state } = self;
+        let State { facts, queued, reservation, .. } = state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        server.metrics.in_flight.dec();
+        server.metrics.queued.dec_by(i64::from(*queued));
+        // A request that was refused further on has spent no tokens. If its caller left, the estimate stands.
+        let nothing = facts.error.is_some().then(Usage::default);
+        if let (Some(reservation), Some(usage)) = (reservation, facts.usage.as_ref().or(nothing.as_ref())) {
+            reservation.settle(&server.limiter, usage);
+        }
+        if routes::is_polled(uri.path()) && facts.error.is_none() {
             return;
         }
-        let facts = self.facts.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let outcome = match (&facts.error, &facts.stop, facts.status) {
+        let cost = facts.model.as_deref().zip(facts.usage.as_ref());
+        let cost = cost.and_then(|(model, usage)| server.prices.cost(model, usage));
+        let record = Record { id, method, path: uri.path(), began: *began, ended: Instant::now(), facts, cost };
+        record.write_line();
+        server.metrics.count(&record, |model| server.knows(model));
+        server.usage.add(&record);
+    }
+}
+
+impl Record<'_> {
+    /// The type of the error, the stop reason, `ok` or `disconnected`.
+    pub fn outcome(&self) -> &str {
+        match (&self.facts.error, &self.facts.stop, self.facts.status) {
             (Some(error), ..) => error.kind.as_str(),
             (None, Some(stop), _) => stop.as_str(),
-            (None, None, Some(_)) if !facts.generating => "ok",
+            (None, None, Some(_)) if !self.facts.generating => "ok",
             (None, None, _) => "disconnected",
-        };
-        let status = facts.status.map_or_else(|| "-".into(), |status| status.as_u16().to_string());
+        }
+    }
+
+    fn write_line(&self) {
+        let (facts, usage) = (self.facts, self.facts.usage.as_ref());
         let seconds = |until: Instant| display(format!("{:.3}s", (until - self.began).as_secs_f64()));
-        let speed =
-            facts.output.filter(|tokens| *tokens > 1).zip(facts.first_token).map(|(tokens, first)| {
-                display(format!("{:.1}", (tokens - 1) as f64 / first.elapsed().as_secs_f64()))
-            });
+        let speed = |(usage, first): (&Usage, Instant)| {
+            display(format!("{:.1}", (usage.output_tokens - 1) as f64 / (self.ended - first).as_secs_f64()))
+        };
         tracing::info!(
-            model = facts.model.as_deref(),
-            input = facts.input,
-            cached = facts.cached,
+            model = facts.model.as_deref().map(clip),
+            input = usage.map(Usage::prompt_tokens).or(facts.input),
+            cached = usage.map(Usage::cache_read),
             reused = facts.reused,
-            output = facts.output,
+            output = usage.map(|usage| usage.output_tokens),
             first_token = facts.first_token.map(seconds),
-            tokens_per_s = speed,
-            took = seconds(Instant::now()),
+            tokens_per_s = usage.filter(|usage| usage.output_tokens > 1).zip(facts.first_token).map(speed),
+            took = seconds(self.ended),
+            key = facts.caller.as_ref().map(|caller| display(caller.id())),
             user = facts.user.as_deref().map(clip),
             ignored = facts.ignored.as_deref().map(clip),
             error = facts.error.as_ref().map(|error| clip(&error.message)),
             id = %self.id,
-            "{} {} {status} {outcome}",
+            "{} {} {} {}",
             clip(self.method.as_str()),
-            clip(self.uri.path()).escape_debug(),
+            clip(self.path).escape_debug(),
+            facts.status.as_ref().map_or("-", StatusCode::as_str),
+            clip(self.outcome()).escape_debug(),
         );
     }
 }

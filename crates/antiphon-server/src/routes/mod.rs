@@ -9,17 +9,24 @@ use antiphon_protocol::{ApiError, ApiVersion, Betas};
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode};
-use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::json;
 use tower_http::decompression::RequestDecompressionLayer;
 
+use crate::listen::Crowded;
 use crate::log::Log;
-use crate::{Refusal, Server, body};
+use crate::{Refusal, Server, metrics};
 
-pub(crate) const HEALTH_PATH: &str = "/health";
+const HEALTH_PATH: &str = "/health";
+const METRICS_PATH: &str = "/metrics";
+
+/// Whether programs ask for this path all day, so that only its failures are worth recording.
+pub(crate) fn is_polled(path: &str) -> bool {
+    [HEALTH_PATH, METRICS_PATH].contains(&path)
+}
 
 pub(crate) fn router(server: Arc<Server>) -> Router {
     let api = Router::new()
@@ -27,22 +34,23 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
+        .route(METRICS_PATH, get(metrics::show))
         .with_state(server.clone());
     let api = server.catalog.backend().extend(api);
     api.fallback(async || Refusal::from(ApiError::not_found("Not found")))
         .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
-        .layer(from_fn_with_state(server, guard))
+        .layer(from_fn_with_state(server.clone(), guard))
         // Added after the guard, so that a load balancer needs no key.
         .route(HEALTH_PATH, get(async || Json(json!({"status": "ok"}))))
         .method_not_allowed_fallback(async |method: Method| {
             Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("Method {method} is not allowed here"))
         })
-        .layer(from_fn(observe))
+        .layer(from_fn_with_state(server, observe))
 }
 
-/// Gives a request its id and its log line, and a refusal its envelope.
-async fn observe(mut request: Request, next: Next) -> Response {
-    let log = Log::open(request.method().clone(), request.uri().clone());
+/// Gives a request its id and its record, a refusal its envelope, and any answer its rate-limit headers.
+async fn observe(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
+    let log = Log::open(server, request.method().clone(), request.uri().clone());
     request.extensions_mut().insert(log.clone());
     let mut response = next.run(request).await;
     if let Some(refusal) = response.extensions_mut().remove::<Refusal>() {
@@ -50,6 +58,7 @@ async fn observe(mut request: Request, next: Next) -> Response {
         response = refusal.complete(response, log.request_id());
     }
     log.note(|facts| facts.status = Some(response.status()));
+    log.announce_limits(response.headers_mut());
     if let Ok(id) = HeaderValue::from_str(log.request_id()) {
         response.headers_mut().insert("request-id", id);
     }
@@ -59,13 +68,23 @@ async fn observe(mut request: Request, next: Next) -> Response {
 /// Refuses what the headers alone condemn, before any of the body is read.
 async fn guard(
     State(server): State<Arc<Server>>,
+    log: Log,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Refusal> {
-    let workspace = server.access.admit(request.headers())?;
-    body::check_declared_length(request.headers())?;
-    request.extensions_mut().insert(workspace);
+    if let Some(&crowded) = request.extensions().get::<Crowded>() {
+        return Err(ApiError::from(crowded).into());
+    }
+    let caller = server.access.identify(request.headers()).await?;
+    log.note(|facts| facts.caller = Some(caller.clone()));
+    request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
+}
+
+/// What the layers have attached to a request.
+pub(crate) fn guarded<T: Clone + Send + Sync + 'static>(parts: &Parts) -> Result<T, Refusal> {
+    let missing = || ApiError::internal("The request did not pass the server's guard").into();
+    parts.extensions.get().cloned().ok_or_else(missing)
 }
 
 /// The headers that say which API the caller speaks. Every `/v1` route requires a version.

@@ -1,0 +1,27 @@
+//! What tokens cost.
+
+use std::collections::HashMap;
+
+use antiphon_protocol::{ModelTable, Prices, Usage};
+
+/// The prices of the Claude models, and any that the operator gives.
+#[derive(Default)]
+pub(crate) struct PriceList {
+    pub table: Option<ModelTable>,
+    pub given: HashMap<String, Prices>,
+}
+
+impl PriceList {
+    /// In US dollars. `usage` says which tier served the request, and so whether the batch discount applies.
+    pub fn cost(&self, model: &str, usage: &Usage) -> Option<f64> {
+        Some(self.of(model)?.cost(usage))
+    }
+
+    pub fn of(&self, model: &str) -> Option<&Prices> {
+        let table = self.table.as_ref().unwrap_or_else(|| ModelTable::builtin());
+        let claude = table.get(model);
+        let mut names = claude.iter().flat_map(|claude| claude.aliases.iter().chain([&claude.id]));
+        let given = self.given.get(model).or_else(|| names.find_map(|name| self.given.get(name)));
+        given.or(claude.map(|claude| &claude.prices))
+    }
+}
