@@ -2,7 +2,7 @@
 //! go, the log line, the metrics, the usage table and the rate limits all read it. So a caller who hangs
 //! up is accounted for too. The line holds no key and no prompt, and callers' text is escaped.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
 use antiphon_protocol::{ApiError, StopReason, Usage, fresh_id};
@@ -12,6 +12,7 @@ use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use tracing::field::display;
 
 use crate::caller::Caller;
+use crate::inspector::Progress;
 use crate::limits::Reservation;
 use crate::{Refusal, Server, routes};
 
@@ -21,6 +22,10 @@ const MAX_TEXT: usize = 300;
 /// A handle on the record of one request. Handlers extract it.
 #[derive(Clone)]
 pub(crate) struct Log(Arc<Open>);
+
+/// A view of a running request that does not keep it open.
+#[derive(Clone, Default)]
+pub(crate) struct Watch(Weak<Open>);
 
 struct Open {
     server: Arc<Server>,
@@ -64,9 +69,11 @@ pub(crate) struct Facts {
     pub generating: bool,
     pub stop: Option<StopReason>,
     pub error: Option<ApiError>,
+    /// Its place in the inspector.
+    pub inspected: Option<Arc<Progress>>,
 }
 
-/// A request that has ended.
+/// A request that has ended, or one that is watched, as if it ended now.
 pub(crate) struct Record<'a> {
     pub id: &'a str,
     pub method: &'a Method,
@@ -87,6 +94,10 @@ impl Log {
 
     pub fn request_id(&self) -> &str {
         &self.0.id
+    }
+
+    pub fn watch(&self) -> Watch {
+        Watch(Arc::downgrade(&self.0))
     }
 
     pub fn note(&self, update: impl FnOnce(&mut Facts)) {
@@ -125,7 +136,7 @@ impl Log {
 
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let server = &self.0.server;
-        let mut state = self.0.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.0.state();
         let outcome = change(&mut state);
         let State { facts, admitted, queued, reservation } = &mut *state;
         if let (Some(reservation), Some(usage)) = (reservation, &facts.usage) {
@@ -147,10 +158,29 @@ impl<S: Sync> FromRequestParts<S> for Log {
     }
 }
 
+impl Watch {
+    pub fn read<T>(&self, read: impl FnOnce(&Record) -> T) -> Option<T> {
+        self.0.upgrade().map(|open| read(&open.record(&open.state().facts)))
+    }
+}
+
+impl Open {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn record<'a>(&'a self, facts: &'a Facts) -> Record<'a> {
+        let Self { server, id, method, uri, began, .. } = self;
+        let cost = facts.model.as_deref().zip(facts.usage.as_ref());
+        let cost = cost.and_then(|(model, usage)| server.prices.cost(model, usage));
+        Record { id, method, path: uri.path(), began: *began, ended: Instant::now(), facts, cost }
+    }
+}
+
 impl Drop for Open {
     fn drop(&mut self) {
-        let Self { server, id, method, uri, began, state } = self;
-        let State { facts, queued, reservation, .. } = state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let (server, mut state) = (&self.server, self.state());
+        let State { facts, queued, reservation, .. } = &mut *state;
         server.metrics.in_flight.dec();
         server.metrics.queued.dec_by(i64::from(*queued));
         // A request that was refused further on has spent no tokens. If its caller left, the estimate stands.
@@ -158,15 +188,14 @@ impl Drop for Open {
         if let (Some(reservation), Some(usage)) = (reservation, facts.usage.as_ref().or(nothing.as_ref())) {
             reservation.settle(&server.limiter, usage);
         }
-        if routes::is_polled(uri.path()) && facts.error.is_none() {
+        if routes::is_polled(self.uri.path()) && facts.error.is_none() {
             return;
         }
-        let cost = facts.model.as_deref().zip(facts.usage.as_ref());
-        let cost = cost.and_then(|(model, usage)| server.prices.cost(model, usage));
-        let record = Record { id, method, path: uri.path(), began: *began, ended: Instant::now(), facts, cost };
+        let record = self.record(facts);
         record.write_line();
         server.metrics.count(&record, |model| server.knows(model));
         server.usage.add(&record);
+        server.inspector.close(&record);
     }
 }
 
@@ -181,12 +210,15 @@ impl Record<'_> {
         }
     }
 
+    /// The speed of the reply after its first token.
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        let tokens = self.facts.usage.as_ref()?.output_tokens.checked_sub(1).filter(|tokens| *tokens > 0)?;
+        Some(tokens as f64 / (self.ended - self.facts.first_token?).as_secs_f64())
+    }
+
     fn write_line(&self) {
         let (facts, usage) = (self.facts, self.facts.usage.as_ref());
         let seconds = |until: Instant| display(format!("{:.3}s", (until - self.began).as_secs_f64()));
-        let speed = |(usage, first): (&Usage, Instant)| {
-            display(format!("{:.1}", (usage.output_tokens - 1) as f64 / (self.ended - first).as_secs_f64()))
-        };
         tracing::info!(
             model = facts.model.as_deref().map(clip),
             input = usage.map(Usage::prompt_tokens).or(facts.input),
@@ -194,7 +226,7 @@ impl Record<'_> {
             reused = facts.reused,
             output = usage.map(|usage| usage.output_tokens),
             first_token = facts.first_token.map(seconds),
-            tokens_per_s = usage.filter(|usage| usage.output_tokens > 1).zip(facts.first_token).map(speed),
+            tokens_per_s = self.tokens_per_second().map(|speed| display(format!("{speed:.1}"))),
             took = seconds(self.ended),
             key = facts.caller.as_ref().map(|caller| display(caller.id())),
             user = facts.user.as_deref().map(clip),

@@ -13,6 +13,7 @@ use tokio_util::task::TaskTracker;
 use crate::access::Access;
 use crate::backend::Backend;
 use crate::catalog::Catalog;
+use crate::inspector::{Inspection, Inspector};
 use crate::limits::Limiter;
 use crate::metrics::Metrics;
 use crate::usage::{Meter, PriceList};
@@ -23,6 +24,7 @@ pub struct Server {
     pub(crate) access: Access,
     pub(crate) catalog: Catalog,
     pub(crate) database: Database,
+    pub(crate) inspector: Inspector,
     pub(crate) limiter: Limiter,
     pub(crate) metrics: Metrics,
     pub(crate) prices: PriceList,
@@ -43,6 +45,7 @@ impl Server {
             access: Access::default(),
             catalog: Catalog::new(Arc::new(backend)),
             database: Database::temporary(),
+            inspector: Inspector::new(Inspection::default()),
             limiter: Limiter::default(),
             metrics: Metrics::default(),
             prices: PriceList::default(),
@@ -104,6 +107,12 @@ impl Server {
     #[must_use]
     pub fn max_connections(self, max_connections: usize) -> Self {
         Self { max_connections, ..self }
+    }
+
+    /// Sets what the page at `/inspector` keeps of each request, or turns it off.
+    #[must_use]
+    pub fn inspector(self, keeps: Inspection) -> Self {
+        Self { inspector: Inspector::new(keeps), ..self }
     }
 
     /// The id of the model that answers when no other is asked for.

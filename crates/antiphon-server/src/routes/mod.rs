@@ -18,14 +18,14 @@ use tower_http::decompression::RequestDecompressionLayer;
 
 use crate::listen::Crowded;
 use crate::log::Log;
-use crate::{Refusal, Server, metrics};
+use crate::{Refusal, Server, inspector, metrics};
 
 const HEALTH_PATH: &str = "/health";
 const METRICS_PATH: &str = "/metrics";
 
 /// Whether programs ask for this path all day, so that only its failures are worth recording.
 pub(crate) fn is_polled(path: &str) -> bool {
-    [HEALTH_PATH, METRICS_PATH].contains(&path)
+    [HEALTH_PATH, METRICS_PATH].contains(&path) || path.starts_with(inspector::routes::PATH)
 }
 
 pub(crate) fn router(server: Arc<Server>) -> Router {
@@ -35,6 +35,7 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
         .route(METRICS_PATH, get(metrics::show))
+        .merge(inspector::routes::data())
         .with_state(server.clone());
     let api = server.catalog.backend().extend(api);
     api.fallback(async || Refusal::from(ApiError::not_found("Not found")))
@@ -42,6 +43,7 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .layer(from_fn_with_state(server.clone(), guard))
         // Added after the guard, so that a load balancer needs no key.
         .route(HEALTH_PATH, get(async || Json(json!({"status": "ok"}))))
+        .merge(inspector::routes::page(&server))
         .method_not_allowed_fallback(async |method: Method| {
             Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("Method {method} is not allowed here"))
         })

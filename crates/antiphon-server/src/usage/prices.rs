@@ -17,9 +17,12 @@ impl PriceList {
         Some(self.of(model)?.cost(usage))
     }
 
+    pub fn table(&self) -> &ModelTable {
+        self.table.as_ref().unwrap_or_else(|| ModelTable::builtin())
+    }
+
     pub fn of(&self, model: &str) -> Option<&Prices> {
-        let table = self.table.as_ref().unwrap_or_else(|| ModelTable::builtin());
-        let claude = table.get(model);
+        let claude = self.table().get(model);
         let mut names = claude.iter().flat_map(|claude| claude.aliases.iter().chain([&claude.id]));
         let given = self.given.get(model).or_else(|| names.find_map(|name| self.given.get(name)));
         given.or(claude.map(|claude| &claude.prices))
