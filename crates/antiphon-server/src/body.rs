@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::Refusal;
 
 /// The API's limit for a message.
-const MAX_MB: usize = 128;
+pub(crate) const MAX_MB: usize = 128;
 /// How long an upload may stand still.
 const STALL: Duration = Duration::from_secs(60);
 /// A body up to this size is read even when memory is short, so that a few uploads cannot stop all work.
@@ -30,6 +30,14 @@ pub(crate) async fn read(headers: &HeaderMap, body: Body) -> Result<Bytes, Refus
 /// The same with another limit. The body counts against the memory for bodies until it is dropped.
 pub(crate) async fn read_up_to(max_mb: usize, headers: &HeaderMap, body: Body) -> Result<Bytes, Refusal> {
     MEMORY.collect(declared_length(headers), chunks(max_mb, headers, body)?).await
+}
+
+/// A body that the server puts together itself, of at least `size` bytes. It counts like any other.
+pub(crate) async fn gather(
+    size: usize,
+    pieces: impl Stream<Item = Result<Bytes, Refusal>>,
+) -> Result<Bytes, Refusal> {
+    MEMORY.collect(size, pieces).await
 }
 
 /// A body piece by piece, for what goes to disk. A length that is declared to be over the limit is refused

@@ -22,6 +22,8 @@ mod caller;
 mod catalog;
 mod database;
 mod dispatch;
+mod documents;
+mod files;
 mod generation;
 mod inspector;
 mod intake;
@@ -35,6 +37,7 @@ mod refusal;
 mod routes;
 mod server;
 mod shared;
+mod storage;
 mod usage;
 
 #[cfg(feature = "local")]

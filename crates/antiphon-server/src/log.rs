@@ -49,7 +49,7 @@ struct State {
 #[derive(Default)]
 pub(crate) struct Facts {
     pub caller: Option<Caller>,
-    /// An item of a batch, which takes nothing from the rate limits.
+    /// An item of a batch, which leaves half of each rate limit to requests that somebody waits for.
     pub background: bool,
     pub status: Option<StatusCode>,
     /// The id of the model that answers.
@@ -116,11 +116,12 @@ impl Log {
         input_tokens: u64,
     ) -> Result<(), Refusal> {
         caller.require_model(model, aliases)?;
-        let exempt = self.change(|state| {
+        let (is_charged, background) = self.change(|state| {
             state.facts.caller.get_or_insert_with(|| caller.clone());
-            state.admitted || state.facts.background
+            (state.admitted, state.facts.background)
         });
-        if !exempt && let Some(reservation) = self.0.server.limiter.reserve(caller, input_tokens).await {
+        let limiter = &self.0.server.limiter;
+        if !is_charged && let Some(reservation) = limiter.reserve(caller, input_tokens, background).await {
             let verdict = reservation.verdict();
             self.change(|state| state.reservation = Some(reservation));
             verdict?;

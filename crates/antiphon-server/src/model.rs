@@ -95,7 +95,7 @@ impl Abilities {
         let thinks = flag(self.thinking);
         json!({
             "async_tools": flag(false),
-            "batch": flag(false),
+            "batch": flag(true),
             "citations": flag(false),
             "code_execution": flag(false),
             "context_management": {
@@ -109,7 +109,7 @@ impl Abilities {
                 "low": thinks, "medium": thinks, "high": thinks, "xhigh": thinks, "max": thinks,
             },
             "image_input": flag(self.images),
-            "pdf_input": flag(false),
+            "pdf_input": flag(true),
             "server_tools": {"supported": false, "code_execution": flag(false), "web_search": flag(false)},
             "structured_outputs": flag(true),
             "thinking": {

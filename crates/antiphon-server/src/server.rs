@@ -14,8 +14,10 @@ use crate::access::Access;
 use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::inspector::{Inspection, Inspector};
+use crate::documents::Documents;
 use crate::limits::Limiter;
 use crate::metrics::Metrics;
+use crate::storage::Storage;
 use crate::usage::{Meter, PriceList};
 use crate::{Database, Keys, listen, routes};
 
@@ -25,6 +27,8 @@ pub struct Server {
     pub(crate) catalog: Catalog,
     pub(crate) database: Database,
     pub(crate) inspector: Inspector,
+    pub(crate) documents: Documents,
+    pub(crate) storage: Storage,
     pub(crate) limiter: Limiter,
     pub(crate) metrics: Metrics,
     pub(crate) prices: PriceList,
@@ -46,6 +50,8 @@ impl Server {
             catalog: Catalog::new(Arc::new(backend)),
             database: Database::temporary(),
             inspector: Inspector::new(Inspection::default()),
+            documents: Documents::default(),
+            storage: Storage::default(),
             limiter: Limiter::default(),
             metrics: Metrics::default(),
             prices: PriceList::default(),
@@ -86,6 +92,13 @@ impl Server {
     pub fn database(mut self, database: Database) -> Self {
         self.usage.database = Some(database.clone());
         Self { database, ..self }
+    }
+
+    /// Sets the bytes of files and unfinished batches that one workspace may store. The default is 10 GiB.
+    #[must_use]
+    pub fn storage_quota(mut self, bytes: u64) -> Self {
+        self.storage.quota = bytes;
+        self
     }
 
     /// Sets what a model costs, in the usage table and the metrics. Claude models have prices already.

@@ -15,7 +15,8 @@ use rusqlite_migration::{M, MigrationDefinitionError, Migrations};
 use tokio::sync::Mutex;
 
 /// Applied in order. Once released, an entry never changes.
-const MIGRATIONS: &[M] = &[M::up(include_str!("migrations/accounts.sql"))];
+const MIGRATIONS: &[M] =
+    &[M::up(include_str!("migrations/accounts.sql")), M::up(include_str!("migrations/storage.sql"))];
 
 const FILE_NAME: &str = "antiphon.db";
 /// How long a write waits for that of another process.

@@ -42,6 +42,11 @@ impl Draw {
         Self { cost, allowance: (MINUTE - cost).max(0) }
     }
 
+    /// Leaves half of the bucket. Work that waits its turn gets the whole rate this way, but never the burst.
+    pub fn take_spare(cost: i64) -> Self {
+        Self { cost, allowance: (MINUTE / 2 - cost).max(0) }
+    }
+
     /// Is never refused, since what it pays for has happened.
     pub fn correct(cost: i64) -> Self {
         Self { cost, allowance: i64::MAX }

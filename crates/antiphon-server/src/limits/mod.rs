@@ -78,12 +78,12 @@ impl Default for Limiter {
 
 impl Limiter {
     /// Tries to take one request from the caller's buckets, if it has any.
-    pub async fn reserve(&self, caller: &Caller, input_tokens: u64) -> Option<Reservation> {
+    pub async fn reserve(&self, caller: &Caller, input_tokens: u64, background: bool) -> Option<Reservation> {
         if caller.limits() == Limits::default() {
             return None;
         }
         let charged = caller.limits().costs(input_tokens, 0);
-        let draws = charged.map(Draw::take);
+        let draws = charged.map(if background { Draw::take_spare } else { Draw::take });
         let found = self.draw(caller.id(), draws).await;
         let waits = (0..3).map(|i| (i, draws[i].wait(found[i])));
         let refused = waits.filter(|(_, wait)| *wait > 0).max_by_key(|(_, wait)| *wait);

@@ -1,7 +1,9 @@
 //! The routes, and the layers that a request passes on its way to them: log, guard, decompression.
 
+mod files;
 mod messages;
 mod models;
+mod paging;
 
 use std::sync::Arc;
 
@@ -38,6 +40,8 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .merge(inspector::routes::data())
         .with_state(server.clone());
     let api = server.catalog.backend().extend(api);
+    // Merged after that, since a script keeps in memory whatever is posted to the routes that it is given.
+    let api = api.merge(files::routes().with_state(server.clone()));
     api.fallback(async || Refusal::from(ApiError::not_found("Not found")))
         .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
         .layer(from_fn_with_state(server.clone(), guard))
