@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// The most that fits the API's 128 MB request once it is in base64.
 const MAX_BYTES: usize = 96_000_000;
+const PDF: &str = "application/pdf";
 
 /// A block for a file's bytes: an image (PNG, JPEG, GIF, WebP), a PDF document, or UTF-8 text.
 ///
@@ -22,19 +23,26 @@ pub fn attachment(name: &str, bytes: &[u8]) -> Result<Block> {
         return Err(refuse(&format!("it is larger than {} MB", MAX_BYTES / 1_000_000)));
     }
     let encoded = |media_type| Source::base64(media_type, BASE64_STANDARD.encode(bytes));
-    Ok(match bytes {
-        [0x89, b'P', b'N', b'G', ..] => Block::image(encoded("image/png")),
-        [0xFF, 0xD8, 0xFF, ..] => Block::image(encoded("image/jpeg")),
-        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Block::image(encoded("image/gif")),
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => {
-            Block::image(encoded("image/webp"))
-        }
-        [b'%', b'P', b'D', b'F', b'-', ..] => Block::document(encoded("application/pdf")),
-        _ => {
+    Ok(match binary_media_type(bytes) {
+        Some(PDF) => Block::document(encoded(PDF)),
+        Some(image) => Block::image(encoded(image)),
+        None => {
             let text = str::from_utf8(bytes)
                 .map_err(|_| refuse("it is not PNG, JPEG, GIF, WebP, PDF or UTF-8 text"))?;
             Block::text(format!("<file name={name:?}>\n{}\n</file>\n", text.trim_start_matches('\u{feff}')))
         }
+    })
+}
+
+/// The type of an image or PDF that begins with these bytes.
+pub(crate) fn binary_media_type(head: &[u8]) -> Option<&'static str> {
+    Some(match head {
+        [0x89, b'P', b'N', b'G', ..] => "image/png",
+        [0xFF, 0xD8, 0xFF, ..] => "image/jpeg",
+        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => "image/gif",
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => "image/webp",
+        [b'%', b'P', b'D', b'F', b'-', ..] => PDF,
+        _ => return None,
     })
 }
 

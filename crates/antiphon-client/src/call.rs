@@ -11,6 +11,8 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::client::Outgoing;
+use crate::payload::{Payload, json, unwritable};
 use crate::{Client, Error, ErrorKind, Reply, Result, attachment, schema};
 
 /// Above this a reply may take over ten minutes, and idle connections do not last that long.
@@ -163,8 +165,14 @@ impl Call {
             fields.retain(|name, _| !NOT_COUNTED.contains(&name.as_str()));
         }
         let url = self.client.url(&["messages", "count_tokens"]);
-        let count: TokenCount = self.client.json(url, Some(json(&body)?.into())).await?;
+        let count: TokenCount = self.client.json(Outgoing::post(url, Payload::json(&body)?)).await?;
         Ok(count.input_tokens)
+    }
+}
+
+impl From<Call> for Request {
+    fn from(call: Call) -> Self {
+        call.request
     }
 }
 
@@ -181,12 +189,4 @@ impl IntoFuture for Call {
             client.message(client.to_messages(&request.model, json(&request)?, request.is_streamed())).await
         })
     }
-}
-
-fn json(body: &impl serde::Serialize) -> Result<Vec<u8>> {
-    serde_json::to_vec(body).map_err(unwritable)
-}
-
-fn unwritable(cause: serde_json::Error) -> Error {
-    Error::new(ErrorKind::Setup, "the request cannot be written as JSON").because(cause)
 }

@@ -70,6 +70,14 @@ impl Error {
         self.0.retryable
     }
 
+    /// Whether the server may have acted on the request in spite of this error, as when its answer
+    /// is lost. It has not if it was never reached, or if it refused with a 4xx or a 529.
+    pub fn may_have_taken_effect(&self) -> bool {
+        let cause = self.0.source.as_ref().and_then(|cause| cause.downcast_ref::<reqwest::Error>());
+        let unsent = self.kind() == ErrorKind::Setup || cause.is_some_and(reqwest::Error::is_connect);
+        !unsent && !matches!(self.status(), Some(300..500 | 529))
+    }
+
     /// How long the server asked to be left alone.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0.retry_after

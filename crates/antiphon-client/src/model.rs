@@ -2,6 +2,7 @@
 
 use antiphon_protocol::{ClaudeModel, Content, Message, ModelInfo, Request, Turn};
 
+use crate::client::Outgoing;
 use crate::{Call, Client, Result};
 
 /// A model id and the client to reach it with.
@@ -52,6 +53,6 @@ impl Model {
 
     /// Asks the server for the model's window, limits and abilities.
     pub async fn info(&self) -> Result<ModelInfo> {
-        self.client.json(self.client.url(&["models", &self.id]), None).await
+        self.client.json(Outgoing::get(self.client.url(&["models", &self.id]))).await
     }
 }

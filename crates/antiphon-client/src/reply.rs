@@ -4,25 +4,21 @@ use std::fmt;
 use std::time::Duration;
 
 use antiphon_protocol::{Accumulator, Event, Message, StreamError};
-use bytes::Bytes;
-use futures_util::stream::{self, BoxStream};
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use sse_stream::SseByteStream;
 
 use crate::limiter::Permit;
-use crate::transport::{Response, malformed};
-use crate::{Error, ErrorKind, Result};
+use crate::response::{Response, malformed};
+use crate::{Body, Error, ErrorKind, Result};
 
 /// How long the end of the body may trail `message_stop`. Only a body read to its end frees its
 /// connection for the next request.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 
-type Chunks = BoxStream<'static, Result<Bytes>>;
-
 /// A reply that is still arriving. Dropping it closes the connection, which stops the generation.
 pub struct Reply {
     /// `None` once the stream has ended, well or badly.
-    frames: Option<SseByteStream<Chunks>>,
+    frames: Option<SseByteStream<Body>>,
     accumulator: Accumulator,
     request_id: Option<String>,
     permit: Option<Permit>,
@@ -30,18 +26,15 @@ pub struct Reply {
 
 impl Reply {
     pub(crate) fn new(response: Response) -> Result<Self> {
-        if !response.is_event_stream() {
+        if !response.is_event_stream {
             let error = Error::new(ErrorKind::Malformed, "the server did not answer with an event stream");
             return Err(error.in_request(response.request_id.as_deref()));
         }
-        let Response { body, request_id, permit } = response;
-        let chunks =
-            stream::try_unfold(body, |mut body| async { Ok(body.chunk().await?.map(|it| (it, body))) });
-        Ok(Self::from_chunks(chunks.boxed(), request_id, permit))
+        Ok(Self::from_body(response.body.bounded(), response.request_id, response.permit))
     }
 
-    fn from_chunks(chunks: Chunks, request_id: Option<String>, permit: Option<Permit>) -> Self {
-        let frames = Some(SseByteStream::new(chunks));
+    fn from_body(body: Body, request_id: Option<String>, permit: Option<Permit>) -> Self {
+        let frames = Some(SseByteStream::new(body));
         Self { frames, accumulator: Accumulator::new(), request_id, permit }
     }
 

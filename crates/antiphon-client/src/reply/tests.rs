@@ -1,4 +1,5 @@
 use antiphon_protocol::{Block, StopReason, Turn};
+use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::*;
@@ -43,7 +44,7 @@ fn arriving(stream: impl AsRef<[u8]>, mut chunk_size: impl FnMut() -> usize) -> 
     while !rest.is_empty() {
         chunks.push(Ok(rest.split_to(chunk_size().min(rest.len()))));
     }
-    Reply::from_chunks(stream::iter(chunks).boxed(), None, None)
+    Reply::from_body(Body::new(stream::iter(chunks)), None, None)
 }
 
 async fn fold(stream: impl AsRef<[u8]>) -> Result<Message> {
