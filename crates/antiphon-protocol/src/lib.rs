@@ -21,6 +21,8 @@ mod accumulator;
 #[cfg(feature = "server")]
 mod cache;
 mod models;
+#[cfg(feature = "server")]
+pub mod open_weight;
 mod partial_json;
 #[cfg(feature = "server")]
 pub mod signature;

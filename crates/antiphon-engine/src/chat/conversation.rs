@@ -5,15 +5,11 @@
 
 use std::collections::HashMap;
 
-use antiphon_protocol::signature::{self, Signature};
-use antiphon_protocol::{
-    ApiError, Block, CustomTool, Position, Request, Role, ThinkingBlock, Tool, ToolResult,
-};
-use serde::Deserialize;
+use antiphon_protocol::open_weight::{self, ToolChange, unsupported};
+use antiphon_protocol::{ApiError, Block, CustomTool, Position, Request, Role, ToolResult};
 use serde_json::{Map, Value, json};
 
 use super::dialect::Dialect;
-use super::settings::{self, refusal};
 use super::tokenizer::Tokenizer;
 use super::{json, marks, wording};
 
@@ -46,7 +42,7 @@ pub(super) struct Call {
 
 impl Conversation {
     pub fn of(request: &Request, dialect: &Dialect, tokenizer: &Tokenizer) -> Result<Self, ApiError> {
-        settings::refuse_hosted_fields(request)?;
+        open_weight::refuse_hosted_fields(request)?;
         let mut builder = Builder {
             dialect,
             tokenizer,
@@ -57,7 +53,7 @@ impl Conversation {
             has_met_tools: false,
         };
         builder.head(request)?;
-        for (message, turn) in settings::visible_turns(request) {
+        for (message, turn) in open_weight::visible_turns(request) {
             for (block, content) in turn.content.iter().enumerate() {
                 builder.block(&turn.role, content, Position::Message { message, block })?;
             }
@@ -66,16 +62,11 @@ impl Conversation {
         conversation.callable = builder.callable.into_values().collect();
         conversation.callable.sort_by_key(|(position, _)| *position);
         let thoughts = conversation.turns.iter_mut().rev().filter(|turn| !turn.thinking.is_empty());
-        thoughts.skip(settings::thinking_turns_kept(request)?).for_each(|turn| turn.thinking.clear());
-        match conversation.turns.last().filter(|last| last.role == Role::Assistant) {
-            Some(prefill) if !prefill.calls.is_empty() => {
-                Err(refusal("messages", "cannot continue a prefilled `tool_use`"))
-            }
-            Some(_) if request.output_schema().is_some() => {
-                Err(refusal("output_config.format", "cannot hold a prefilled reply to a format"))
-            }
-            _ => Ok(conversation),
+        thoughts.skip(open_weight::thinking_turns_kept(request)?).for_each(|turn| turn.thinking.clear());
+        if let Some(prefill) = conversation.turns.last().filter(|last| last.role == Role::Assistant) {
+            open_weight::check_prefill(request, !prefill.calls.is_empty())?;
         }
+        Ok(conversation)
     }
 }
 
@@ -114,7 +105,7 @@ impl<'a> Builder<'a> {
         let mut definitions = Vec::new();
         for (index, tool) in request.tools().iter().enumerate() {
             let at = Position::Tool(index);
-            let custom = settings::callable(tool, at)?;
+            let custom = open_weight::callable(tool, at)?;
             self.declared.insert(&custom.name, (at, custom));
             if tool.is_deferred() {
                 continue;
@@ -177,7 +168,7 @@ impl<'a> Builder<'a> {
     fn block(&mut self, role: &Role, block: &'a Block, at: Position) -> Result<(), ApiError> {
         match block {
             Block::Thinking(thinking) => {
-                let thinking = self.tokenizer.hide(&restore(thinking, at)?);
+                let thinking = self.tokenizer.hide(&open_weight::reasoning(thinking, at)?);
                 append(&mut self.turn(role).thinking, &thinking);
             }
             // Only Anthropic can read it, and the API too drops thinking that another model wrote.
@@ -215,14 +206,11 @@ impl<'a> Builder<'a> {
     }
 
     fn result(&mut self, result: &ToolResult, at: Position) -> Result<String, ApiError> {
-        if result.status.as_deref() == Some("running") {
-            return Err(refusal(format_args!("{at}.status"), "cannot wait for a tool that is still running"));
-        }
+        let has_failed = open_weight::has_failed(result, at)?;
         let mut text = String::new();
         for (index, block) in result.content.iter().flatten().enumerate() {
             append(&mut text, &self.text(block, at, &format_args!("{at}.content.{index}"))?);
         }
-        let has_failed = result.is_error == Some(true) || result.status.as_deref() == Some("failed");
         Ok(if has_failed { wording::failure(&text) } else { text })
     }
 
@@ -233,37 +221,17 @@ impl<'a> Builder<'a> {
         at: Position,
         path: &dyn std::fmt::Display,
     ) -> Result<String, ApiError> {
-        let declared = |name: &str| match self.declared.get(name) {
-            Some(&(at, tool)) => Ok((at, tool.clone())),
-            None => Err(ApiError::invalid_at(
-                path,
-                format_args!("Tool reference '{name}' not found in available tools"),
-            )),
-        };
-        let (at, tool) = match block {
-            Block::Text(text) => return Ok(self.tokenizer.hide(&text.text)),
-            Block::ToolReference(reference) => declared(&reference.tool_name)?,
-            Block::Unknown(change) if matches!(block.tag(), "tool_addition" | "tool_removal") => {
-                let tool = change.get("tool").unwrap_or(&Value::Null);
-                let name = tool["name"].as_str().unwrap_or_default();
-                match (block.tag(), tool["type"].as_str().unwrap_or_default()) {
-                    ("tool_removal", "tool_reference") => {
-                        self.callable.remove(name);
-                        return Ok(wording::tool_removed(&self.tokenizer.hide(name)));
-                    }
-                    (_, "tool_reference") => declared(name)?,
-                    (_, "tool_definition") => {
-                        let tool = Tool::deserialize(&tool["definition"]);
-                        (
-                            at,
-                            settings::callable(&tool.map_err(|why| ApiError::invalid_at(path, why))?, at)?
-                                .clone(),
-                        )
-                    }
-                    (_, other) => return Err(refusal(path, format_args!("has no `{other}` tools"))),
-                }
+        if let Block::Text(text) = block {
+            return Ok(self.tokenizer.hide(&text.text));
+        }
+        let declared = |name: &str| self.declared.get(name).map(|&(_, tool)| tool);
+        let (at, tool) = match ToolChange::of(block, declared, at, path)? {
+            ToolChange::Load(tool) => (self.declared[tool.name.as_str()].0, tool.clone()),
+            ToolChange::Define(tool) => (at, *tool),
+            ToolChange::Remove(name) => {
+                self.callable.remove(name);
+                return Ok(wording::tool_removed(&self.tokenizer.hide(name)));
             }
-            _ => return Err(unsupported(block, path)),
         };
         let definition = json::spaced(&self.definition(&tool));
         self.callable.insert(tool.name.clone(), (at, tool));
@@ -271,18 +239,5 @@ impl<'a> Builder<'a> {
             true => wording::tool_added(&definition),
             false => wording::tools(&[definition], self.dialect.family),
         })
-    }
-}
-
-fn unsupported(block: &Block, path: impl std::fmt::Display) -> ApiError {
-    refusal(path, format_args!("cannot take `{}` blocks", block.tag()))
-}
-
-/// The reasoning behind a block: what our signature holds, or else what is shown.
-fn restore(block: &ThinkingBlock, at: Position) -> Result<String, ApiError> {
-    match signature::open(block.signature.as_deref().unwrap_or_default()) {
-        Signature::Intact(reasoning) => Ok(reasoning),
-        Signature::Foreign => Ok(block.thinking.clone()),
-        Signature::Altered => Err(ApiError::invalid_at(at, "Invalid `signature` in `thinking` block")),
     }
 }

@@ -19,7 +19,6 @@ mod marks;
 mod render;
 mod reply;
 mod schema;
-mod settings;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -30,7 +29,7 @@ mod wording;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use antiphon_protocol::{ApiError, Position, Request, ToolChoice};
+use antiphon_protocol::{ApiError, Position, Request, ToolChoice, open_weight};
 
 use self::conversation::Conversation;
 use self::cues::{Cue, Cues};
@@ -118,8 +117,8 @@ impl Chat {
             marks::insert_place(&mut first.text, start, head_end);
         }
 
-        let thinking = settings::thinking_budget(request) > 0;
-        let settings = Inputs { thinking, effort: settings::template_effort(request), ..Inputs::default() };
+        let thinking = open_weight::thinking_budget(request) > 0;
+        let settings = Inputs { thinking, effort: open_weight::template_effort(request), ..Inputs::default() };
         let (text, start) =
             render::render(&conversation, &self.template, &self.dialect, settings).map_err(|why| {
                 ApiError::invalid_at("messages", format_args!("the model's chat template failed: {why}"))
@@ -138,7 +137,7 @@ impl Chat {
     pub fn reader(&self, request: &Request, prompt: &Prompt) -> Result<Box<dyn Reader>, ApiError> {
         let (family, thinker) = (self.dialect.family, self.dialect.thinking.as_ref());
         let tokens = |syntax: &str| self.tokenizer.syntax_tokens(syntax);
-        let thinking_budget = settings::thinking_budget(request);
+        let thinking_budget = open_weight::thinking_budget(request);
         let beginning = match (prompt.start, thinker.filter(|it| it.is_trained && thinking_budget > 0)) {
             (Start::Prefill, _) => Beginning::Prefill,
             (Start::Thinking, _) => Beginning::Thinking(Vec::new()),
@@ -205,10 +204,7 @@ fn offered<'a>(choice: &ToolChoice, callable: &'a [Callable]) -> Result<Vec<&'a 
         _ => callable.iter().collect(),
     };
     if choice.is_forced() && tools.is_empty() {
-        return Err(ApiError::invalid_at(
-            "tool_choice",
-            "it forces a call, but no such tool has been loaded",
-        ));
+        return Err(open_weight::nothing_to_force());
     }
     Ok(tools)
 }
