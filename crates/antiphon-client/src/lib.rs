@@ -60,6 +60,9 @@ pub use listing::Listing;
 pub use model::Model;
 pub use reply::Reply;
 pub use response::{Body, RawResponse};
+// For `antiphon-server`, which passes on how long an upstream asks it to wait.
+#[doc(hidden)]
+pub use retry::Advice;
 // For the MCP client of `antiphon-agent`, which needs the same TLS.
 #[doc(hidden)]
 pub use transport::pool as http_pool;

@@ -14,7 +14,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// What a response's headers say about trying again.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Advice {
+pub struct Advice {
     pub should_retry: Option<bool>,
     pub retry_after: Option<Duration>,
 }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use antiphon_protocol::{Accumulator, ApiError, CachePlan, Event, EventWriter, StreamError, Usage};
+use antiphon_protocol::{Accumulator, ApiError, CachePlan, Event, EventWriter, Message, StreamError, Usage};
 use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderName, HeaderValue, header};
@@ -236,7 +236,9 @@ impl Generation {
             self.events.drain(..).try_for_each(|event| message.push(&event)).map_err(malformed)?;
             match self.ending.take() {
                 Some(Ending::Complete) => {
-                    return Ok(Json(message.finish().map_err(malformed)?).into_response());
+                    // No event corrects the lifetimes in `message_start`, where they may have been a guess.
+                    let message = Message { usage: self.usage, ..message.finish().map_err(malformed)? };
+                    return Ok(Json(message).into_response());
                 }
                 Some(Ending::Failed(error)) => return Err(error),
                 Some(Ending::Cut) => {

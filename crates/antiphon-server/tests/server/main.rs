@@ -8,4 +8,5 @@ mod http;
 mod lifecycle;
 mod messages;
 mod models;
+mod openai;
 mod script;

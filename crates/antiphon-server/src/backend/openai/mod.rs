@@ -5,13 +5,16 @@
 
 mod calls;
 mod chunk;
+mod completion;
 mod conversation;
 mod engine;
 mod errors;
-mod exchange;
 mod options;
 mod prose;
 mod reply;
+mod sse;
+#[cfg(test)]
+mod tests;
 mod upstream;
 
 use std::sync::Arc;
@@ -19,9 +22,9 @@ use std::sync::Arc;
 use antiphon_protocol::{ApiError, Request};
 use futures_util::FutureExt;
 
+use self::completion::Completion;
 pub use self::engine::EngineKind;
 use self::engine::Offer;
-use self::exchange::Exchange;
 use self::upstream::Upstream;
 use super::{Backend, Pending, Prompt};
 use crate::Model;
@@ -74,7 +77,7 @@ impl Backend for OpenAi {
     fn prepare(&self, request: &Request, model: &Model) -> Result<Box<dyn Prompt>, ApiError> {
         let offer = self.offers.iter().find(|offer| offer.id == model.id());
         let offer = offer.ok_or_else(|| ApiError::not_found(format!("model: {}", model.id())))?;
-        Ok(Box::new(Exchange::new(self.upstream.clone(), offer, request)?))
+        Ok(Box::new(Completion::new(self.upstream.clone(), offer, request)?))
     }
 
     fn probe(&self) -> Pending<()> {

@@ -1,0 +1,122 @@
+//! Which engine an upstream is, and what it says of its models.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::OpenAiSettings;
+use super::errors;
+use super::upstream::{self, Upstream};
+use crate::{Abilities, Refusal};
+
+/// How long a question about the upstream may take.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The program behind an OpenAI-compatible URL. Each has its own additions to that API, and its own gaps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EngineKind {
+    /// vLLM.
+    Vllm,
+    /// SGLang.
+    Sglang,
+    /// llama.cpp's server.
+    LlamaServer,
+    /// Ollama.
+    Ollama,
+    /// Any other. It is sent none of the additions.
+    Other,
+}
+
+impl EngineKind {
+    /// Where a whole conversation is counted, relative to the base URL.
+    pub(super) fn counter(self) -> Option<&'static str> {
+        match self {
+            Self::Vllm => Some("../tokenize"),
+            Self::Sglang => Some("tokenize"),
+            Self::LlamaServer => Some("chat/completions/input_tokens"),
+            Self::Ollama | Self::Other => None,
+        }
+    }
+
+    /// Whether a request can steer the chat template, to continue a turn or to switch thinking.
+    pub(super) fn opens_template(self) -> bool {
+        matches!(self, Self::Vllm | Self::Sglang | Self::LlamaServer)
+    }
+
+    /// Whether it has the additions that vLLM and SGLang share: a salt for the prefix cache, usage in every
+    /// chunk, and the name of the stop sequence that matched.
+    pub(super) fn is_like_vllm(self) -> bool {
+        matches!(self, Self::Vllm | Self::Sglang)
+    }
+}
+
+/// One model of an upstream. What the engine does not deny, it is taken to have.
+pub(super) struct Offer {
+    pub id: String,
+    pub engine: EngineKind,
+    pub window: Option<u64>,
+    pub abilities: Abilities,
+    /// llama-server leaves tools out without a word when the chat template has no place for them.
+    pub takes_tools: bool,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    data: Option<Vec<Value>>,
+}
+
+/// The entries of `GET /models`.
+pub(super) async fn list(upstream: &Upstream) -> Result<Vec<Value>, Refusal> {
+    let models = get::<Listing>(upstream, "models").await?.data.unwrap_or_default();
+    if models.is_empty() { Err(errors::down("lists no models").into()) } else { Ok(models) }
+}
+
+pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> Result<Vec<Offer>, Refusal> {
+    let models = list(upstream).await?;
+    let named = models.iter().find_map(|model| match model["owned_by"].as_str()? {
+        "vllm" => Some(EngineKind::Vllm),
+        "sglang" => Some(EngineKind::Sglang),
+        "llamacpp" => Some(EngineKind::LlamaServer),
+        // The namespace of Ollama's own models.
+        "library" => Some(EngineKind::Ollama),
+        _ => None,
+    });
+    let engine = settings.engine.or(named).unwrap_or(EngineKind::Other);
+    if engine == EngineKind::Ollama && settings.context.is_none() {
+        tracing::warn!("Ollama cuts a long prompt without a word: set `context` for it to have that refused");
+    }
+    // With several models it is a router, whose properties are not theirs.
+    let properties = match (engine, models.len()) {
+        (EngineKind::LlamaServer, 1) => get(upstream, "../props").await.unwrap_or_default(),
+        _ => Value::Null,
+    };
+    let offer = |model: &Value| {
+        let windows = [&model["max_model_len"], &model["meta"]["n_ctx"], &model["context_length"]];
+        let served = windows.into_iter().chain([&properties["default_generation_settings"]["n_ctx"]]);
+        Some(Offer {
+            id: model["id"].as_str()?.to_owned(),
+            engine,
+            window: settings.context.or(served.filter_map(Value::as_u64).find(|&tokens| tokens > 0)),
+            abilities: Abilities { thinking: true, images: properties["modalities"]["vision"] != false },
+            takes_tools: properties["chat_template_caps"]["supports_tools"] != false,
+        })
+    };
+    let offers: Option<_> = models.iter().map(offer).collect();
+    Ok(offers.ok_or_else(|| errors::malformed(&"a model has no `id`"))?)
+}
+
+async fn get<T: DeserializeOwned>(upstream: &Upstream, path: &str) -> Result<T, Refusal> {
+    let asking = async {
+        match upstream.send(path, None, PATIENCE).await? {
+            Ok(response) => Ok(upstream::read_json(response).await?),
+            Err(fault) => {
+                Err(errors::down(format_args!("answered `GET {path}` with {}", fault.status)).into())
+            }
+        }
+    };
+    timeout(PATIENCE, asking).await.map_err(|_| errors::silent(PATIENCE))?
+}
