@@ -7,8 +7,8 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-/// Eight base64 digits, so that the whole signature is base64, as Anthropic's are.
-const PREFIX: &str = "antiphon";
+/// How each of our signatures begins: eight base64 digits, so that it is all base64, as Anthropic's are.
+pub const PREFIX: &str = "antiphon";
 const VERSION: u8 = 1;
 const CHECKSUM_BYTES: usize = 8;
 

@@ -8,7 +8,7 @@ use axum::http::uri::{Authority, Uri};
 use axum::http::{HeaderMap, HeaderValue, header};
 
 use crate::caller::Caller;
-use crate::keys::{Grant, Keys, id_of};
+use crate::keys::{self, Grant, Keys, id_of};
 
 /// Only the hashes of keys are kept, so the time of a look-up tells nothing about them.
 pub(crate) struct Access {
@@ -49,6 +49,16 @@ impl Access {
         caller.ok_or_else(|| refuse("invalid x-api-key"))
     }
 
+    /// Whether the key in a request could be one of this server's, even one that was made a moment ago.
+    pub async fn may_own_key_in(&self, headers: &HeaderMap) -> bool {
+        let like_ours = key(headers).filter(|key| key.starts_with(keys::PREFIX.as_bytes()));
+        if let (false, Some(stored), Some(key)) = (self.has_keys(), &self.stored, like_ours) {
+            // Looking for it brings the keys up to date.
+            stored.holder(&blake3::hash(key)).await;
+        }
+        self.has_keys()
+    }
+
     /// The caller with this id, if it would still be let in. This is for work that outlives its request.
     pub fn caller(&self, id: &str) -> Option<Caller> {
         let local = (!self.has_keys()).then_some(&self.local);
@@ -59,7 +69,7 @@ impl Access {
 
 /// As at Anthropic, `x-api-key` decides when both headers are there. Some clients send the one that
 /// they do not use empty.
-fn key(headers: &HeaderMap) -> Option<&[u8]> {
+pub(crate) fn key(headers: &HeaderMap) -> Option<&[u8]> {
     let bearer = || {
         let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
         scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())

@@ -51,6 +51,10 @@ impl Caller {
         patterns.is_empty() || covers(model) || aliases.iter().any(|alias| covers(alias))
     }
 
+    pub fn may_use_any_model(&self) -> bool {
+        self.0.grant.models.is_empty()
+    }
+
     /// [`may_use`](Self::may_use), as a 403.
     pub fn require_model(&self, model: &str, aliases: &[String]) -> Result<(), ApiError> {
         if self.may_use(model, aliases) {

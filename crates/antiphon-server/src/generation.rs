@@ -72,7 +72,7 @@ pub(crate) async fn generate(server: Arc<Server>, log: Log, accepted: Accepted) 
     Ok(if streamed { generation.stream() } else { generation.fold().await? })
 }
 
-fn shutting_down() -> ApiError {
+pub(crate) fn shutting_down() -> ApiError {
     ApiError::overloaded("The server is shutting down")
 }
 

@@ -1,77 +1,100 @@
-//! From the bytes of a body to a prompt: route, validate, prepare. All of it takes time in proportion to
-//! the body, so it runs on a blocking thread.
+//! From the bytes of a body to a backend's prompt: fill in files, validate, render, and admit.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use antiphon_protocol::{ApiError, Body, CacheKeys, Context, EventWriter, Request, Thinking};
-use axum::body::Bytes;
+use antiphon_protocol::{
+    ApiError, Body, CacheKeys, Context, Endpoint, EventWriter, Request, Rules, Thinking, TokenCount,
+};
+use axum::Json;
+use axum::response::{IntoResponse, Response};
 
-use crate::access::Workspace;
-use crate::backend::Prompt;
-use crate::log::Log;
-use crate::{Model, Server};
-
-/// A body, and everything around it that bears on the answer.
-pub(crate) struct Intake {
-    pub server: Arc<Server>,
-    pub log: Log,
-    pub workspace: Workspace,
-    pub context: Context,
-    pub body: Bytes,
-}
+use crate::backend::{Backend, Prompt};
+use crate::catalog::Choice;
+use crate::dialect::Dialect;
+use crate::exchange::Exchange;
+use crate::files::{Foreign, inline};
+use crate::fleet::Failure;
+use crate::generation::generate;
+use crate::{Model, inspector};
 
 /// A request that its model can answer.
 pub(crate) struct Accepted {
     pub prompt: Box<dyn Prompt>,
     pub keys: CacheKeys,
     pub writer: EventWriter,
-    pub workspace: Workspace,
+    pub workspace: Arc<str>,
     pub streamed: bool,
+    pub background: bool,
 }
 
-impl Intake {
-    /// The size of the prompt, even if it exceeds the window.
-    pub async fn count(self) -> Result<u64, ApiError> {
-        off_the_workers(move || Ok(self.prepare()?.2.tokens())).await
+/// `model` is the backend's, and `choice` has the name that it goes by here.
+pub(crate) async fn answer(
+    exchange: &Arc<Exchange>,
+    choice: &Choice<'_>,
+    backend: Arc<dyn Backend>,
+    model: Arc<Model>,
+) -> Result<Response, Failure> {
+    let Exchange { server, caller, log, .. } = &**exchange;
+    let json = inline(server, caller, exchange.body.clone(), Foreign::Refuse).await?;
+    if exchange.endpoint == Endpoint::CountTokens {
+        let preparing =
+            exchange.off_the_workers(move |exchange| Ok(prepare(exchange, &json, &*backend, &model)?.1));
+        let input_tokens = preparing.await?.count().await?;
+        log.note(|facts| facts.input = Some(input_tokens));
+        return Ok(Json(TokenCount { input_tokens, ..TokenCount::default() }).into_response());
     }
-
-    pub async fn accept(self) -> Result<Accepted, ApiError> {
-        off_the_workers(move || {
-            let (request, model, prompt) = self.prepare()?;
-            if prompt.tokens() > model.window {
-                return Err(ApiError::prompt_too_long(prompt.tokens(), model.window));
-            }
-            let display = request.thinking.as_ref().and_then(Thinking::display);
-            Ok(Accepted {
-                prompt,
-                keys: CacheKeys::new(&self.workspace.0, model.id(), &request, model.rules()),
-                writer: EventWriter::new(model.id()).display(display),
-                workspace: self.workspace.clone(),
-                streamed: request.is_streamed(),
-            })
-        })
-        .await
-    }
-
-    fn prepare(&self) -> Result<(Request, &Model, Box<dyn Prompt>), ApiError> {
-        let body = Body::parse(&self.body)?;
-        let model = self.server.catalog.find(body.model())?;
-        self.log.note(|facts| facts.model = Some(model.id().to_owned()));
-        let valid = body.validate(&self.context, model.rules())?;
-        self.log.note(|facts| {
-            facts.user = valid.request.user_id().map(str::to_owned);
-            facts.ignored = (!valid.ignored.is_empty()).then(|| valid.ignored.join(", "));
-        });
-        let prompt = self.server.catalog.backend().prepare(&valid.request, model)?;
-        self.log.note(|facts| facts.input = Some(prompt.tokens()));
-        Ok((valid.request, model, prompt))
-    }
+    let id = choice.id.clone();
+    let accepting = exchange.off_the_workers(move |exchange| accept(exchange, &json, &*backend, &model, &id));
+    let accepted = accepting.await?;
+    exchange.admit(choice, uncached_tokens(exchange, &accepted)).await?;
+    Ok(generate(server.clone(), log.clone(), accepted).await?)
 }
 
-async fn off_the_workers<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    // The panic's own message may quote the prompt.
-    let failed = |_| ApiError::internal("The server failed while it prepared this request");
-    tokio::task::spawn_blocking(work).await.map_err(failed)?
+fn accept(
+    exchange: &Exchange,
+    json: &[u8],
+    backend: &dyn Backend,
+    model: &Model,
+    id: &str,
+) -> Result<Accepted, ApiError> {
+    let Exchange { server, caller, log, background, .. } = exchange;
+    let (request, prompt) = prepare(exchange, json, backend, model)?;
+    let keys = CacheKeys::new(caller.workspace(), id, &request, model.rules());
+    inspector::parsed(server, log, caller, model, &request, &keys);
+    model.check_fit(&*prompt)?;
+    Ok(Accepted {
+        prompt,
+        keys,
+        writer: EventWriter::new(id).display(request.thinking.as_ref().and_then(Thinking::display)),
+        workspace: caller.workspace().clone(),
+        streamed: request.is_streamed(),
+        background: *background,
+    })
+}
+
+fn prepare(
+    exchange: &Exchange,
+    json: &[u8],
+    backend: &dyn Backend,
+    model: &Model,
+) -> Result<(Request, Box<dyn Prompt>), ApiError> {
+    let Exchange { server, caller, log, endpoint, headers, .. } = exchange;
+    let Dialect { version, betas } = Dialect::of(headers)?;
+    let mut valid =
+        Body::parse(json)?.validate(&Context { endpoint: *endpoint, version, betas }, model.rules())?;
+    log.note(|facts| facts.ignored = (!valid.ignored.is_empty()).then(|| valid.ignored.join(", ")));
+    // A stand-in for Claude takes documents as Claude does.
+    if matches!(model.rules(), Rules::Local) {
+        server.documents.flatten(&mut valid.request, caller.workspace())?;
+    }
+    let prompt = backend.prepare(&valid.request, model)?;
+    log.note(|facts| facts.input = Some(prompt.tokens()));
+    Ok((valid.request, prompt))
+}
+
+/// Cache reads are free of the rate limit.
+fn uncached_tokens(exchange: &Exchange, Accepted { prompt, keys, .. }: &Accepted) -> u64 {
+    let plan = exchange.server.ledger().plan(keys, Instant::now(), |at| prompt.tokens_through(at));
+    prompt.tokens().saturating_sub(plan.read_tokens())
 }

@@ -1,7 +1,8 @@
 //! A server for the Anthropic Messages API, as an axum `Router`.
 //!
 //! A request goes one way: guard, route, validate, [`backend`], event writer, and then out as
-//! server-sent events or folded into one message.
+//! server-sent events or folded into one message. A [`Relay`] passes it on instead, and a [`Catalog`]
+//! holds any number of both.
 //!
 //! ```no_run
 //! # #[tokio::main(flavor = "current_thread")]
@@ -21,7 +22,10 @@ mod body;
 mod caller;
 mod catalog;
 mod database;
+mod dialect;
 mod dispatch;
+mod exchange;
+mod fleet;
 mod documents;
 mod files;
 mod generation;
@@ -33,7 +37,9 @@ mod listen;
 mod log;
 mod metrics;
 mod model;
+mod outline;
 mod refusal;
+mod relay;
 mod routes;
 mod server;
 mod shared;
@@ -44,12 +50,15 @@ mod usage;
 pub use backend::local::Local;
 pub use backend::openai::{EngineKind, OpenAi, OpenAiSettings};
 pub use backend::script::{Received, Reply, Script, ScriptError, ScriptServer};
+pub use catalog::Catalog;
 pub use database::{Database, StoreError};
 pub use inspector::Inspection;
 pub use inspector::routes::PATH as INSPECTOR_PATH;
 pub use keys::{Grant, Key, Keys};
 pub use limits::Limits;
 pub use model::{Abilities, Model};
+pub use fleet::Source;
 pub use refusal::Refusal;
+pub use relay::Relay;
 pub use server::{Server, check_exposure};
 pub use usage::{Dimension, Spent, UsageQuery, UsageRow};

@@ -54,6 +54,9 @@ pub(crate) struct Facts {
     pub status: Option<StatusCode>,
     /// The id of the model that answers.
     pub model: Option<String>,
+    /// The source that was asked last, unless the model's id says it all, and its own id for the request.
+    pub upstream: Option<String>,
+    pub upstream_id: Option<String>,
     pub user: Option<String>,
     /// Fields that were let through and have no effect.
     pub ignored: Option<String>,
@@ -233,6 +236,8 @@ impl Record<'_> {
             user = facts.user.as_deref().map(clip),
             ignored = facts.ignored.as_deref().map(clip),
             error = facts.error.as_ref().map(|error| clip(&error.message)),
+            upstream = facts.upstream.as_deref(),
+            upstream_id = facts.upstream_id.as_deref().map(clip),
             id = %self.id,
             "{} {} {} {}",
             clip(self.method.as_str()),

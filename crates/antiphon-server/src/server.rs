@@ -11,7 +11,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::access::Access;
-use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::inspector::{Inspection, Inspector};
 use crate::documents::Documents;
@@ -21,7 +20,8 @@ use crate::storage::Storage;
 use crate::usage::{Meter, PriceList};
 use crate::{Database, Keys, listen, routes};
 
-/// The Messages API on a backend. [`serve`](Self::serve) it, or mount its [`router`](Self::router).
+/// The Messages API on a backend, a relay or a [`Catalog`] of them.
+/// [`serve`](Self::serve) it, or mount its [`router`](Self::router).
 pub struct Server {
     pub(crate) access: Access,
     pub(crate) catalog: Catalog,
@@ -44,10 +44,10 @@ pub struct Server {
 
 impl Server {
     /// A server with no keys, which therefore answers only programs on this machine.
-    pub fn new(backend: impl Backend) -> Self {
+    pub fn new(catalog: impl Into<Catalog>) -> Self {
         Self {
             access: Access::default(),
-            catalog: Catalog::new(Arc::new(backend)),
+            catalog: catalog.into(),
             database: Database::temporary(),
             inspector: Inspector::new(Inspection::default()),
             documents: Documents::default(),
@@ -129,8 +129,8 @@ impl Server {
     }
 
     /// The id of the model that answers when no other is asked for.
-    pub fn default_model(&self) -> Option<&str> {
-        self.catalog.models().first().map(|model| model.id())
+    pub fn default_model(&self) -> Option<String> {
+        self.catalog.default_model()
     }
 
     /// Every route with its guards. Sockets, timeouts and shutdown are then the caller's.
@@ -157,7 +157,7 @@ impl Server {
         server.tasks.close();
         server.tasks.wait().await;
         server.usage.flush().await;
-        Ok(tokio::task::spawn_blocking(move || server.catalog.backend().shutdown()).await?)
+        Ok(tokio::task::spawn_blocking(move || server.catalog.shutdown()).await?)
     }
 
     /// Starts all that runs beside the requests.
@@ -179,7 +179,7 @@ impl Server {
 
     /// Whether the operator, an upstream's list or the table of Claude models has named this model.
     pub(crate) fn knows(&self, model: &str) -> bool {
-        self.catalog.models().iter().any(|known| known.id() == model) || self.prices.of(model).is_some()
+        self.catalog.knows(model) || self.prices.of(model).is_some()
     }
 
     pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {

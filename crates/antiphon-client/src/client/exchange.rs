@@ -66,7 +66,21 @@ impl Client {
     /// `headers` go along, apart from those that belong to one connection, and a key among them
     /// only if this client has none. The client's own version and betas are not added. A cloud's
     /// answer comes in Anthropic's format, and what the cloud lacks comes as a 4xx that names it.
-    pub async fn forward(&self, path: &str, mut headers: HeaderMap, body: Bytes) -> Result<RawResponse> {
+    pub async fn forward(&self, path: &str, headers: HeaderMap, body: Bytes) -> Result<RawResponse> {
+        self.pass_on(path, headers, |url| Outgoing::post(url, Payload::Json(body))).await
+    }
+
+    /// Like [`Client::forward`], for a `GET`.
+    pub async fn forward_get(&self, path: &str, headers: HeaderMap) -> Result<RawResponse> {
+        self.pass_on(path, headers, Outgoing::get).await
+    }
+
+    async fn pass_on(
+        &self,
+        path: &str,
+        mut headers: HeaderMap,
+        outgoing: impl FnOnce(Url) -> Outgoing<'static>,
+    ) -> Result<RawResponse> {
         let has_key = !matches!(self.shared.platform, Platform::Direct)
             || CREDENTIALS.iter().any(|name| self.headers.contains_key(name));
         for name in HOP_BY_HOP.into_iter().chain(CREDENTIALS.into_iter().filter(|_| has_key)) {
@@ -78,7 +92,7 @@ impl Client {
         url.set_query(query);
         let for_headers = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let link = Link { pool: &self.shared.pool, for_headers, for_each_chunk: self.idle_timeout };
-        self.attempt(link, &Outgoing::post(url, Payload::Json(body)), headers).await
+        self.attempt(link, &outgoing(url), headers).await
     }
 
     /// How long to wait before sending again after `error`, or `None` to give up. The client retries

@@ -47,7 +47,8 @@ pub trait Backend: Send + Sync + 'static {
         ready(Ok(()))
     }
 
-    /// Adds routes or layers of the backend's own. They sit behind the server's guards.
+    /// Adds routes or layers of the backend's own. They sit behind the server's guards. It is called
+    /// only for a backend that has the server to itself.
     fn extend(&self, api: Router) -> Router {
         api
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::Limits;
 
 /// Lets people and secret scanners tell our keys from Anthropic's.
-const PREFIX: &str = "sk-antiphon-";
+pub(crate) const PREFIX: &str = "sk-antiphon-";
 
 /// What the holder of a key may do. A field from a later version might narrow that, so it is an error.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-pub(crate) use self::key::id_of;
+pub(crate) use self::key::{PREFIX, id_of};
 pub use self::key::{Grant, Key};
 use self::stores::Table;
 use crate::caller::Caller;

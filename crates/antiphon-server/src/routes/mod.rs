@@ -7,8 +7,8 @@ mod paging;
 
 use std::sync::Arc;
 
-use antiphon_protocol::{ApiError, ApiVersion, Betas};
-use axum::extract::{FromRequestParts, Request, State};
+use antiphon_protocol::ApiError;
+use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
@@ -18,6 +18,7 @@ use axum::{Json, Router};
 use serde_json::json;
 use tower_http::decompression::RequestDecompressionLayer;
 
+use crate::dialect::Dialect;
 use crate::listen::Crowded;
 use crate::log::Log;
 use crate::{Refusal, Server, inspector, metrics};
@@ -39,7 +40,7 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .route(METRICS_PATH, get(metrics::show))
         .merge(inspector::routes::data())
         .with_state(server.clone());
-    let api = server.catalog.backend().extend(api);
+    let api = server.catalog.extend(api);
     // Merged after that, since a script keeps in memory whatever is posted to the routes that it is given.
     let api = api.merge(files::routes().with_state(server.clone()));
     api.fallback(async || Refusal::from(ApiError::not_found("Not found")))
@@ -66,7 +67,9 @@ async fn observe(State(server): State<Arc<Server>>, mut request: Request, next: 
     log.note(|facts| facts.status = Some(response.status()));
     log.announce_limits(response.headers_mut());
     if let Ok(id) = HeaderValue::from_str(log.request_id()) {
-        response.headers_mut().insert("request-id", id);
+        // A relayed answer keeps the id that its body and its upstream know it by.
+        let is_relayed = response.headers().contains_key("request-id");
+        response.headers_mut().insert(if is_relayed { "antiphon-request-id" } else { "request-id" }, id);
     }
     response
 }
@@ -91,21 +94,4 @@ async fn guard(
 pub(crate) fn guarded<T: Clone + Send + Sync + 'static>(parts: &Parts) -> Result<T, Refusal> {
     let missing = || ApiError::internal("The request did not pass the server's guard").into();
     parts.extensions.get().cloned().ok_or_else(missing)
-}
-
-/// The headers that say which API the caller speaks. Every `/v1` route requires a version.
-struct Dialect {
-    version: ApiVersion,
-    betas: Betas,
-}
-
-impl<S: Sync> FromRequestParts<S> for Dialect {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
-        let values =
-            |name| parts.headers.get_all(name).iter().map(|it| String::from_utf8_lossy(it.as_bytes()));
-        let version = ApiVersion::from_header(values("anthropic-version").next().as_deref())?;
-        Ok(Self { version, betas: values("anthropic-beta").collect() })
-    }
 }

@@ -20,7 +20,7 @@ pub use self::stage::Received;
 use self::stage::Stage;
 use super::{Backend, Job, Pending, Prompt, Steps, ready};
 use crate::refusal::Retry;
-use crate::{Model, Refusal, Server};
+use crate::{Model, Refusal, Server, Source};
 
 /// The model that stands in for any Claude model that the table lacks.
 const STAND_IN: &str = "script";
@@ -96,13 +96,19 @@ impl Script {
 
     /// The script as a server that is yet to be given keys and a listener.
     pub fn into_server(self) -> Server {
-        Server::new(self.into_backend())
+        Server::new(self)
     }
 
     fn into_backend(self) -> Scripted {
         let stage = Stage::default();
         stage.add(self.replies);
         Scripted { stage, table: self.table }
+    }
+}
+
+impl From<Script> for Source {
+    fn from(script: Script) -> Self {
+        script.into_backend().into()
     }
 }
 
