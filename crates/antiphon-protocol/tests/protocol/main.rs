@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod cache;
+mod misses;
 mod models;
 mod recordings;
 mod streams;

@@ -1,16 +1,17 @@
 //! Traffic that public projects recorded from the hosted API.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use antiphon_protocol::{
-    Accumulator, Body, CacheKeys, Context, Endpoint, ErrorEnvelope, Estimate, Event, Ledger, Message,
+    Accumulator, Body, CacheKeys, Context, Earlier, Endpoint, ErrorEnvelope, Estimate, Event, Ledger, Message,
     ModelInfo, ModelTable, Page, Request, Rules, TokenCount, Usage,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::cache::fingerprint;
 use crate::wire::rewritten;
 
 fn exchanges() -> Vec<Value> {
@@ -37,6 +38,16 @@ fn first_usage(exchange: &Value) -> Usage {
 
 fn answered() -> impl Iterator<Item = Value> {
     exchanges().into_iter().filter(|exchange| path(exchange) == "/v1/messages" && exchange["status"] == 200)
+}
+
+/// The answered requests of each scenario that has several, in order.
+fn scenarios() -> impl Iterator<Item = Vec<Value>> {
+    let mut scenarios: BTreeMap<String, Vec<Value>> = BTreeMap::new();
+    for exchange in answered() {
+        scenarios.entry(exchange["scenario"].to_string()).or_default().push(exchange);
+    }
+    scenarios.values_mut().for_each(|scenario| scenario.sort_by_key(|exchange| exchange["seq"].as_u64()));
+    scenarios.into_values().filter(|scenario| scenario.len() > 1)
 }
 
 fn survives<T: Serialize + DeserializeOwned>(value: &Value) {
@@ -132,13 +143,8 @@ fn recorded_verdicts_are_given_in_the_same_words() {
 #[test]
 #[ignore = "needs ANTIPHON_TEST_RECORDINGS"]
 fn recorded_cache_hits_and_misses_are_predicted() {
-    let mut scenarios: BTreeMap<String, Vec<Value>> = BTreeMap::new();
-    for exchange in answered() {
-        scenarios.entry(exchange["scenario"].to_string()).or_default().push(exchange);
-    }
     let (mut marked, mut hits, mut differing) = (0, 0, Vec::new());
-    for mut scenario in scenarios.into_values().filter(|scenario| scenario.len() > 1) {
-        scenario.sort_by_key(|exchange| exchange["seq"].as_u64());
+    for scenario in scenarios() {
         let (mut ledger, now) = (Ledger::default(), Instant::now());
         for (step, exchange) in scenario.iter().enumerate() {
             let request: Request = serde_json::from_value(exchange["request"].clone()).unwrap();
@@ -168,6 +174,31 @@ fn recorded_cache_hits_and_misses_are_predicted() {
     }
     println!("{marked} later requests with markers, of which {hits} hit; not predicted: {differing:?}");
     assert!(hits > 0);
+}
+
+#[test]
+#[ignore = "needs ANTIPHON_TEST_RECORDINGS"]
+fn recorded_misses_have_a_cause() {
+    let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+    for scenario in scenarios() {
+        let sent = Vec::from_iter(scenario.iter().map(|exchange| {
+            let reply = if exchange["final"].is_object() { &exchange["final"] } else { &exchange["response"] };
+            let usage: Usage = serde_json::from_value(reply["usage"].clone()).unwrap_or_else(|_| first_usage(exchange));
+            (fingerprint(&serde_json::from_value(exchange["request"].clone()).unwrap()), usage)
+        }));
+        for (step, (print, usage)) in sent.iter().enumerate().skip(1) {
+            let latest = sent[..step].iter().rev().map(|earlier| (earlier, &earlier.0));
+            let Some(((earlier, before), relation)) = print.nearest(latest) else { continue };
+            let outcome = Earlier { usage: before, age: Duration::ZERO, answered: true };
+            let misses = print.compare(earlier, relation).misses(outcome, usage);
+            for miss in &misses { println!("DBG {} {relation:?} {} {} | {:?} {:?}", scenario[step]["id"], miss.tokens, miss.cause, [before.cache_read(), before.cache_written(), before.input_tokens], [usage.cache_read(), usage.cache_written(), usage.input_tokens]); }
+            for label in misses.iter().map(|miss| miss.cause.label()).chain(["compared"]) {
+                *counts.entry(label).or_default() += 1;
+            }
+        }
+    }
+    println!("{counts:?}");
+    assert!(counts["No marker"] > 0 && !counts.contains_key("Entry gone"));
 }
 
 #[test]

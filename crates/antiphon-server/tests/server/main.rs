@@ -5,6 +5,7 @@ mod caching;
 mod fake;
 mod guards;
 mod http;
+mod inspector;
 mod lifecycle;
 mod messages;
 mod models;
