@@ -1,6 +1,9 @@
 //! The settings of `serve`. One struct is both the flags and the file's `[serve]` table, and every field
 //! is optional, so that a default never hides a value from the file.
 
+pub mod backends;
+
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
@@ -8,8 +11,10 @@ use anyhow::ensure;
 use clap::builder::BoolishValueParser;
 use serde::Deserialize;
 
+use self::backends::{Anthropic, Bedrock, List, Local, OpenAi, Script, Secret, Vertex, entries, is_pattern};
 use crate::config::{File, one_or_many};
 
+const BACKENDS: &str = "Backends (each may be repeated)";
 const LOCAL: &str = "Local model";
 
 #[derive(clap::Args, Default, Deserialize)]
@@ -17,13 +22,41 @@ const LOCAL: &str = "Local model";
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
     /// A GGUF file, a folder of safetensors, or a Hugging Face repository with an optional :QUANT
-    /// [default: HuggingFaceTB/SmolLM2-1.7B-Instruct]
-    #[arg(long, env = "ANTIPHON_MODEL", value_name = "SPEC")]
-    pub model: Option<String>,
-    /// Play the replies in this JSON file instead of running a model
-    #[arg(long, env = "ANTIPHON_SCRIPT", value_name = "FILE")]
-    pub script: Option<PathBuf>,
-    /// Another name for the model; may be repeated
+    /// [default, with no other backend: HuggingFaceTB/SmolLM2-1.7B-Instruct]
+    #[arg(long, env = "ANTIPHON_MODEL", value_name = "SPEC", help_heading = BACKENDS)]
+    #[serde(deserialize_with = "entries")]
+    pub model: Vec<Local>,
+    /// A JSON file of replies to play
+    #[arg(long, env = "ANTIPHON_SCRIPT", value_name = "FILE", help_heading = BACKENDS)]
+    #[serde(deserialize_with = "entries")]
+    pub script: Vec<Script>,
+    /// An OpenAI-compatible engine, ending in /v1; those with the same model are its replicas
+    #[arg(long, env = "ANTIPHON_OPENAI", value_name = "URL", value_delimiter = ',', help_heading = BACKENDS)]
+    #[serde(deserialize_with = "entries")]
+    pub openai: Vec<OpenAi>,
+    /// A server of this API, such as https://api.anthropic.com, to relay every other model to
+    #[arg(long, env = "ANTIPHON_ANTHROPIC", value_name = "URL", value_delimiter = ',', help_heading = BACKENDS)]
+    #[serde(deserialize_with = "entries")]
+    pub anthropic: Vec<Anthropic>,
+    #[arg(skip)]
+    pub bedrock: Vec<Bedrock>,
+    #[arg(skip)]
+    pub vertex: Vec<Vertex>,
+    /// For each name, the model that answers and then its fallbacks.
+    #[arg(skip)]
+    pub routes: BTreeMap<String, List>,
+    /// Where the paths of keys start.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub folder: PathBuf,
+
+    /// The key to each --openai upstream
+    #[arg(long, env = "ANTIPHON_OPENAI_KEY", value_name = "KEY", hide_env_values = true)]
+    pub openai_key: Option<Secret>,
+    /// The key to each --anthropic upstream [default: the caller's own, if this server has no keys]
+    #[arg(long, env = "ANTIPHON_ANTHROPIC_KEY", value_name = "KEY", hide_env_values = true)]
+    pub anthropic_key: Option<Secret>,
+    /// Another name for the default model; may be repeated
     #[arg(long, env = "ANTIPHON_ALIAS", value_name = "NAME", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
     pub alias: Option<Vec<String>>,
@@ -92,16 +125,29 @@ impl Config {
     /// Fills the gaps from the file.
     pub fn with_file(self, file: File) -> anyhow::Result<Self> {
         let config = self.over(file.serve.relative_to(&file.folder));
+        let config = Self { folder: file.folder, ..config };
         config.check()?;
         Ok(config)
     }
 
+    /// How many backends the settings name.
+    pub fn backends(&self) -> usize {
+        self.model.len() + self.script.len() + self.openai.len() + self.relays()
+    }
+
+    fn relays(&self) -> usize {
+        self.anthropic.len() + self.bedrock.len() + self.vertex.len()
+    }
+
     /// A path in a file means the same wherever the server is started.
     fn relative_to(mut self, folder: &Path) -> Self {
-        for path in [&mut self.script, &mut self.data_dir, &mut self.model_table, &mut self.chat_template] {
-            *path = path.take().map(|path| folder.join(path));
+        let own = [&mut self.data_dir, &mut self.model_table, &mut self.chat_template];
+        let templates = self.model.iter_mut().map(|model| &mut model.chat_template);
+        let scripts = self.script.iter_mut().map(|script| &mut script.file);
+        for path in own.into_iter().chain(templates).flatten().chain(scripts) {
+            *path = folder.join(&path);
         }
-        if let Some(spec) = &mut self.model {
+        for Local { spec, .. } in &mut self.model {
             // Anything else is the name of a repository.
             let without_quant = spec.rsplit_once(':').map_or(spec.as_str(), |(name, _)| name);
             if folder.join(without_quant).exists() {
@@ -112,14 +158,30 @@ impl Config {
     }
 
     fn over(self, file: Self) -> Self {
-        // The backend is one choice, so `--script` displaces the file's `model`.
-        let (model, script) = match (self.model, self.script) {
-            (None, None) => (file.model, file.script),
-            chosen => chosen,
+        // What is served is one choice, so any backend on the command line displaces all of the file's.
+        let is_chosen = self.backends() > 0;
+        let drops_openai = is_chosen && !file.openai.is_empty();
+        let drops_anthropic = is_chosen && !file.anthropic.is_empty();
+        let (model, script, openai, anthropic, bedrock, vertex, routes) = match is_chosen {
+            false => {
+                (file.model, file.script, file.openai, file.anthropic, file.bedrock, file.vertex, file.routes)
+            }
+            true => {
+                (self.model, self.script, self.openai, self.anthropic, self.bedrock, self.vertex, self.routes)
+            }
         };
         Self {
             model,
             script,
+            openai,
+            anthropic,
+            bedrock,
+            vertex,
+            routes,
+            folder: self.folder,
+            // The file's keys are for the file's upstreams, if it has any of that kind.
+            openai_key: self.openai_key.or(file.openai_key.filter(|_| !drops_openai)),
+            anthropic_key: self.anthropic_key.or(file.anthropic_key.filter(|_| !drops_anthropic)),
             alias: self.alias.or(file.alias),
             host: self.host.or(file.host),
             port: self.port.or(file.port),
@@ -143,7 +205,14 @@ impl Config {
     }
 
     fn check(&self) -> anyhow::Result<()> {
-        ensure!(self.model.is_none() || self.script.is_none(), "give either a model or a script, not both");
+        ensure!(
+            self.alias.is_none() || self.relays() == 0 || self.relays() < self.backends(),
+            "alias: a relay has no default model. Name one under [serve.routes] in the config file"
+        );
+        for (name, List(models)) in &self.routes {
+            is_pattern(name)?;
+            ensure!(!models.concat().contains('*'), "routes: {name:?} must lead to whole ids, without `*`");
+        }
         let fits_a_header = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             self.api_key.iter().flatten().all(fits_a_header),

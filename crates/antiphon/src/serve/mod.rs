@@ -1,5 +1,6 @@
 //! `antiphon serve`: turns settings into a running server.
 
+mod catalog;
 mod config;
 mod embedded;
 mod local;
@@ -7,10 +8,8 @@ mod signal;
 
 use std::io::{self, IsTerminal, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::Path;
 
-use antiphon_protocol::ModelTable;
-use antiphon_server::{Script, Server, check_exposure};
+use antiphon_server::{Server, check_exposure};
 use anyhow::Context;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
@@ -18,15 +17,26 @@ use tracing_subscriber::EnvFilter;
 
 pub use self::config::Config;
 pub use self::embedded::Embedded;
-use crate::config::{Location, read};
+use crate::config::Location;
 
 const DEFAULT_HOST: &str = "127.0.0.1";
 pub const DEFAULT_PORT: u16 = 8787;
 /// Connections that may wait to be accepted. Past the usual 128, each of a burst would lose a second.
 const BACKLOG: u32 = 4096;
 
+/// The model in the greeting's example, when the server has no default.
+const EXAMPLE_MODEL: &str = "claude-sonnet-5-6";
+const EXAMPLES: &str = "\
+Examples:
+  antiphon serve --model HuggingFaceTB/SmolLM2-360M-Instruct
+  antiphon serve --openai http://gpu-1:8000/v1 --openai http://gpu-2:8000/v1
+  antiphon serve --anthropic https://api.anthropic.com
+
+Flags come first, then the environment, then the `serve` table of the config file.
+Bedrock, Vertex AI, routes and fallbacks are set in that file.";
+
 #[derive(clap::Args)]
-#[command(after_help = "Flags come first, then the environment, then the `serve` table of the config file.")]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     file: Location,
@@ -47,19 +57,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let server = keys.iter().fold(server, |server, key| server.api_key(key));
 
     let stop = signal::stop().context("cannot listen for signals")?;
-    let model = server.default_model().unwrap_or_default();
+    let model = server.default_model();
     // A server whose output nobody reads is still a server.
-    _ = write!(io::stdout(), "{}", greeting(listener.local_addr()?, model, !keys.is_empty()));
+    _ = write!(io::stdout(), "{}", greeting(listener.local_addr()?, model.as_deref(), !keys.is_empty()));
     Ok(server.serve(listener, stop).await?)
 }
 
-async fn backend(mut config: Config) -> anyhow::Result<Server> {
-    let aliases = config.alias.take().unwrap_or_default();
-    let server = match &config.script {
-        Some(path) => script(path, config.model_table.as_deref())?,
-        None => tokio::task::spawn_blocking(move || local::load(&config)).await??,
-    };
-    Ok(aliases.into_iter().fold(server, Server::alias))
+async fn backend(config: Config) -> anyhow::Result<Server> {
+    let server = Server::new(catalog::open(&config).await?);
+    Ok(config.alias.into_iter().flatten().fold(server, Server::alias))
 }
 
 fn start_logging() -> anyhow::Result<()> {
@@ -86,17 +92,8 @@ async fn bind(host: &str, port: u16, has_keys: bool) -> io::Result<TcpListener> 
     socket.listen(BACKLOG)
 }
 
-fn script(path: &Path, model_table: Option<&Path>) -> anyhow::Result<Server> {
-    let mut script = Script::from_json(read(path)?).with_context(|| path.display().to_string())?;
-    if let Some(path) = model_table {
-        let table = ModelTable::builtin().extended(&read(path)?);
-        script = script.models(table.with_context(|| path.display().to_string())?);
-    }
-    Ok(script.into_server())
-}
-
 /// The first line ends with the URL, for programs that asked for any free port.
-fn greeting(mut address: SocketAddr, model: &str, has_keys: bool) -> String {
+fn greeting(mut address: SocketAddr, model: Option<&str>, has_keys: bool) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() {
             Ipv4Addr::LOCALHOST.into()
@@ -108,11 +105,13 @@ fn greeting(mut address: SocketAddr, model: &str, has_keys: bool) -> String {
         true => (", with your key in ANTIPHON_API_KEY", r#" -H "x-api-key: $ANTIPHON_API_KEY""#),
         false => ("", ""),
     };
-    let body = json!({"model": model, "max_tokens": 100, "messages": [{"role": "user", "content": "Hello"}]});
+    let example = model.unwrap_or(EXAMPLE_MODEL);
+    let body =
+        json!({"model": example, "max_tokens": 100, "messages": [{"role": "user", "content": "Hello"}]});
     format!(
         "Serving {} at http://{address}\nTry it{hint}:\n  curl 'http://{address}/v1/messages'{key} \
          -H 'anthropic-version: 2023-06-01' -H 'content-type: application/json' -d '{}'\n",
-        model.escape_debug(),
+        model.unwrap_or("upstream models").escape_debug(),
         body.to_string().replace('\'', r"'\''"),
     )
 }

@@ -42,7 +42,7 @@ fn flags_come_before_the_file() {
 fn paths_in_the_file_start_at_its_folder_but_repositories_do_not() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
     let moved = file("model = 'src:q8_0'\ndata-dir = 'data'").relative_to(folder);
-    assert_eq!(moved.model.map(PathBuf::from), Some(folder.join("src:q8_0")));
+    assert_eq!(Path::new(&moved.model[0].spec), folder.join("src:q8_0"));
     assert_eq!(moved.data_dir, Some(folder.join("data")));
     assert_eq!(file("model = 'org/repo:q8_0'").relative_to(folder), flags("--model org/repo:q8_0"));
 }
@@ -63,5 +63,42 @@ fn values_that_cannot_work_are_refused() {
     let fault = |keys| file(keys).check().unwrap_err().to_string();
     assert!(fault("api-key = ''").starts_with("api-key: "));
     assert!(fault("api-key = \"key\\r\"").starts_with("api-key: "));
-    assert!(fault("model = 'm'\nscript = 's'").contains("not both"));
+    assert!(fault("anthropic = 'u'\nalias = 'a'").starts_with("alias: "));
+    assert!(fault("routes = { 'a*b' = 'c' }").ends_with("only stand at the end of a name"));
+    assert!(fault("routes = { 'a*' = 'b*' }").starts_with("routes: "));
+}
+
+#[test]
+fn a_backend_is_a_string_or_a_table_alone_or_in_an_array() {
+    let one = ["openai = 'a'", "openai = ['a']", "openai = { url = 'a' }", "[[serve.openai]]\nurl = ['a']"];
+    for keys in one {
+        assert_eq!(file(keys), flags("--openai a"), "{keys}");
+    }
+    assert_eq!(file("model = ['a', { spec = 'b' }]"), flags("--model a --model b"));
+}
+
+#[test]
+fn a_fault_in_a_backend_gives_its_line_and_its_cause() {
+    let faults = [
+        ("kye = 'secret'", "unknown field `kye`"),
+        ("key = { variable = 'secret' }", "expected a string, { env"),
+        ("key = ['secret']", "expected a string, { env"),
+        ("engine = 'vlm'", "unknown variant `vlm`"),
+        ("models = { 'a' = 'b*' }", "so \"a\" must too"),
+        ("models = {}", "the table is empty"),
+        ("models = { qwen2.5 = 'b' }", "a name with a dot needs quotes"),
+    ];
+    for (line, cause) in faults {
+        let fault = parse(&format!("[[serve.openai]]\nurl = 'u'\n{line}")).unwrap_err().to_string();
+        assert!(
+            fault.starts_with("line 3: ") && fault.contains(cause) && !fault.contains("secret"),
+            "{fault}"
+        );
+    }
+}
+
+#[test]
+fn an_upstream_on_the_command_line_gets_neither_the_routes_nor_the_key_of_those_in_the_file() {
+    let keys = "anthropic = 'theirs'\nanthropic-key = 'k'\nopenai-key = 'o'\nroutes = { a = 'b' }";
+    assert_eq!(flags("--anthropic mine").over(file(keys)), flags("--anthropic mine --openai-key o"));
 }
