@@ -56,12 +56,13 @@ pub(crate) async fn generate(server: Arc<Server>, log: Log, accepted: Accepted) 
         (true, false) if plan.read.is_some() => timeout(PATIENCE, source.next()).await.unwrap_or_default(),
         (true, false) => Vec::new(),
     };
+    let tier = if background { "batch" } else { "standard" };
     let mut generation = Generation {
         source,
         log,
         writer: Some(writer.diagnostics(plan.diagnostics.clone())),
         // Until the backend says otherwise, nothing counts as read.
-        usage: plan.usage(size, 0),
+        usage: Usage { service_tier: Some(tier.into()), ..plan.usage(size, 0) },
         plan,
         size,
         reused: None,
@@ -185,7 +186,8 @@ impl Generation {
     }
 
     fn account(&mut self, input: Usage, reused: u64) {
-        self.usage = Usage { output_tokens: self.usage.output_tokens, ..input };
+        let (output_tokens, service_tier) = (self.usage.output_tokens, self.usage.service_tier.take());
+        self.usage = Usage { output_tokens, service_tier, ..input };
         self.reused = Some(reused);
     }
 

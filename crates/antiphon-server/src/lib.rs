@@ -18,6 +18,7 @@
 
 mod access;
 pub mod backend;
+mod batches;
 mod body;
 mod caller;
 mod catalog;

@@ -43,6 +43,8 @@ struct State {
     /// Whether the request counts in the depth of the queue.
     queued: bool,
     reservation: Option<Reservation>,
+    /// While this is held, batches make way.
+    precedence: Option<Arc<()>>,
 }
 
 /// What is known about a request so far.
@@ -129,7 +131,8 @@ impl Log {
             self.change(|state| state.reservation = Some(reservation));
             verdict?;
         }
-        self.change(|state| state.admitted = true);
+        let precedence = (!background).then(|| self.0.server.batches.make_way());
+        self.change(|state| (state.admitted, state.precedence) = (true, precedence));
         Ok(())
     }
 
@@ -142,7 +145,7 @@ impl Log {
         let server = &self.0.server;
         let mut state = self.0.state();
         let outcome = change(&mut state);
-        let State { facts, admitted, queued, reservation } = &mut *state;
+        let State { facts, admitted, queued, reservation, .. } = &mut *state;
         if let (Some(reservation), Some(usage)) = (reservation, &facts.usage) {
             reservation.follow(&server.limiter, usage);
         }

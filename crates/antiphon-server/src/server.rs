@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::num::NonZeroU16;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use antiphon_protocol::{Ledger, ModelTable, Prices};
@@ -11,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::access::Access;
+use crate::batches::{self, Batches};
 use crate::catalog::Catalog;
 use crate::inspector::{Inspection, Inspector};
 use crate::documents::Documents;
@@ -18,12 +20,13 @@ use crate::limits::Limiter;
 use crate::metrics::Metrics;
 use crate::storage::Storage;
 use crate::usage::{Meter, PriceList};
-use crate::{Database, Keys, listen, routes};
+use crate::{Database, Keys, files, listen, routes};
 
 /// The Messages API on a backend, a relay or a [`Catalog`] of them.
 /// [`serve`](Self::serve) it, or mount its [`router`](Self::router).
 pub struct Server {
     pub(crate) access: Access,
+    pub(crate) batches: Batches,
     pub(crate) catalog: Catalog,
     pub(crate) database: Database,
     pub(crate) inspector: Inspector,
@@ -47,6 +50,7 @@ impl Server {
     pub fn new(catalog: impl Into<Catalog>) -> Self {
         Self {
             access: Access::default(),
+            batches: Batches::default(),
             catalog: catalog.into(),
             database: Database::temporary(),
             inspector: Inspector::new(Inspection::default()),
@@ -92,6 +96,12 @@ impl Server {
     pub fn database(mut self, database: Database) -> Self {
         self.usage.database = Some(database.clone());
         Self { database, ..self }
+    }
+
+    /// Sets how many items of batches are answered at once. The default is 16.
+    #[must_use]
+    pub fn batch_concurrency(self, items: NonZeroU16) -> Self {
+        Self { batches: Batches::new(items), ..self }
     }
 
     /// Sets the bytes of files and unfinished batches that one workspace may store. The default is 10 GiB.
@@ -163,6 +173,8 @@ impl Server {
     /// Starts all that runs beside the requests.
     fn start(self) -> Arc<Self> {
         let server = Arc::new(self);
+        server.spawn(batches::supervise(server.clone()));
+        server.spawn(files::keep_tidy(server.clone()));
         if let Some(keys) = &server.access.stored {
             server.spawn(keys.clone().follow());
         }

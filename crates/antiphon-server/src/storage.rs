@@ -31,11 +31,12 @@ impl Default for Storage {
 impl Storage {
     /// A folder beside the database, which exists once this returns.
     pub fn folder(&self, database: &Database, name: &str) -> io::Result<PathBuf> {
-        let folder = match (database.folder(), &mut *self.temporary.lock().unwrap_or_else(PoisonError::into_inner)) {
-            (Some(folder), _) => folder.join(name),
-            (None, Some(temporary)) => temporary.path().join(name),
-            (None, none) => none.insert(TempDir::with_prefix("antiphon-")?).path().join(name),
-        };
+        let folder =
+            match (database.folder(), &mut *self.temporary.lock().unwrap_or_else(PoisonError::into_inner)) {
+                (Some(folder), _) => folder.join(name),
+                (None, Some(temporary)) => temporary.path().join(name),
+                (None, none) => none.insert(TempDir::with_prefix("antiphon-")?).path().join(name),
+            };
         private_folder().create(&folder)?;
         Ok(folder)
     }

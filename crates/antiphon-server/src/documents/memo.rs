@@ -72,13 +72,17 @@ mod tests {
     fn a_pdf_is_read_once_for_each_workspace() {
         let memo = Memo::default();
         let reads = [("a", "one"), ("a", "two"), ("a", "one"), ("b", "one")];
-        assert_eq!(reads.map(|(workspace, pdf)| is_read(&memo, workspace, pdf, 1)), [true, true, false, true]);
+        assert_eq!(
+            reads.map(|(workspace, pdf)| is_read(&memo, workspace, pdf, 1)),
+            [true, true, false, true]
+        );
     }
 
     #[test]
     fn the_least_recently_used_text_makes_room() {
         let memo = Memo::default();
-        let reads = ["one", "two", "one", "three", "one", "two"].map(|pdf| is_read(&memo, "a", pdf, MAX_BYTES / 2));
+        let reads =
+            ["one", "two", "one", "three", "one", "two"].map(|pdf| is_read(&memo, "a", pdf, MAX_BYTES / 2));
         assert_eq!(reads, [true, true, false, true, false, true]);
     }
 }

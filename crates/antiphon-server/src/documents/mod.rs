@@ -50,15 +50,19 @@ impl Reader<'_> {
                 let fields = [("title", title.as_deref()), ("context", context.as_deref())];
                 (element("document", fields, &self.text(source, at)?), cache_control.take())
             }
-            Block::SearchResult(SearchResult { source, title, content, citations, cache_control, .. }) => {
+            Block::SearchResult(SearchResult {
+                source, title, content, citations, cache_control, ..
+            }) => {
                 refuse_citations(citations.as_ref(), at)?;
                 let fields = [("source", Some(source.as_str())), ("title", Some(title.as_str()))];
                 (element("search_result", fields, &paragraphs(content, at)?), cache_control.take())
             }
             Block::ToolResult(result) => {
-                let mut children = result.content.iter_mut().flat_map(|content| content.iter_mut()).enumerate();
-                return children
-                    .try_for_each(|(index, child)| self.flatten(child, &format_args!("{at}.content.{index}")));
+                let mut children =
+                    result.content.iter_mut().flat_map(|content| content.iter_mut()).enumerate();
+                return children.try_for_each(|(index, child)| {
+                    self.flatten(child, &format_args!("{at}.content.{index}"))
+                });
             }
             _ => return Ok(()),
         };
@@ -74,7 +78,11 @@ impl Reader<'_> {
             Source::Base64 { data, .. } => {
                 let text = self.pdfs.recall(self.workspace, data, pdf::text).and_then(|text| {
                     self.pdf_text += text.len();
-                    if self.pdf_text > MAX_PDF_TEXT_MB << 20 { Err(pdf::Unreadable::TooMuchText) } else { Ok(text) }
+                    if self.pdf_text > MAX_PDF_TEXT_MB << 20 {
+                        Err(pdf::Unreadable::TooMuchText)
+                    } else {
+                        Ok(text)
+                    }
                 });
                 text.map_err(|why| ApiError::invalid_at(at, why).with_code("media_processing_failed"))
             }
@@ -82,7 +90,9 @@ impl Reader<'_> {
                 at,
                 "This server fetches no `url`. Send the document itself, or upload it to /v1/files.",
             )),
-            other => Err(ApiError::invalid_at(at, format_args!("This model cannot read a `{}`.", other.tag()))),
+            other => {
+                Err(ApiError::invalid_at(at, format_args!("This model cannot read a `{}`.", other.tag())))
+            }
         }
     }
 }

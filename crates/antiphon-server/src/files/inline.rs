@@ -36,7 +36,12 @@ pub(crate) enum Foreign {
 }
 
 /// The body with every `file` source replaced. One that is malformed is left for validation to judge.
-pub(crate) async fn inline(server: &Server, caller: &Caller, body: Bytes, foreign: Foreign) -> Result<Bytes, Refusal> {
+pub(crate) async fn inline(
+    server: &Server,
+    caller: &Caller,
+    body: Bytes,
+    foreign: Foreign,
+) -> Result<Bytes, Refusal> {
     if memchr::memmem::find(&body, b"\"file_id\"").is_none() {
         return Ok(body);
     }
@@ -62,18 +67,20 @@ pub(crate) async fn inline(server: &Server, caller: &Caller, body: Bytes, foreig
         let path = folder.join(&file.id);
         blocking(move || Ok(stream::iter([Ok(before), reference.source(&file, &path)])))
     });
-    let pieces = pieces.try_flatten().chain(stream::iter([Ok(tail)])).map(|piece: Result<Bytes, ApiError>| {
-        let piece = piece?;
-        size += piece.len();
-        check_size(size)?;
-        Ok(piece)
-    });
+    let pieces =
+        pieces.try_flatten().chain(stream::iter([Ok(tail)])).map(|piece: Result<Bytes, ApiError>| {
+            let piece = piece?;
+            size += piece.len();
+            check_size(size)?;
+            Ok(piece)
+        });
     body::gather(least, pieces.boxed()).await
 }
 
 fn check_size(bytes: usize) -> Result<(), ApiError> {
     if bytes > body::MAX_MB << 20 {
-        let message = format!("With its files, the request exceeds the maximum allowed size of {} MB", body::MAX_MB);
+        let message =
+            format!("With its files, the request exceeds the maximum allowed size of {} MB", body::MAX_MB);
         return Err(ApiError::new(ErrorKind::RequestTooLarge, message));
     }
     Ok(())
@@ -104,7 +111,8 @@ impl Reference {
             _ => Err("in reach of a container, since it is stored on this server"),
         };
         let source = source.map_err(|wanted| {
-            let why = format!("File `{}` cannot be used in a `{}` block: it is not {wanted}.", file.id, self.block);
+            let why =
+                format!("File `{}` cannot be used in a `{}` block: it is not {wanted}.", file.id, self.block);
             ApiError::invalid_at(&self.path, why)
         })?;
         drop(content);
@@ -171,12 +179,18 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn blocks(&mut self, content: Option<&RawValue>, at: &dyn std::fmt::Display, depth: usize) -> Result<(), ApiError> {
+    fn blocks(
+        &mut self,
+        content: Option<&RawValue>,
+        at: &dyn std::fmt::Display,
+        depth: usize,
+    ) -> Result<(), ApiError> {
         let content = content.map(RawValue::get).filter(|json| json.starts_with('[') && depth <= MAX_DEPTH);
         let blocks: Vec<Node> = content.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         for (index, block) in blocks.into_iter().enumerate() {
             let at = format_args!("{at}.content.{index}");
-            let source = block.source.and_then(|json| Some((serde_json::from_str::<Node>(json.get()).ok()?, json)));
+            let source =
+                block.source.and_then(|json| Some((serde_json::from_str::<Node>(json.get()).ok()?, json)));
             let (id, span) = match (&*block.tag, source, block.file_id) {
                 ("tool_result", ..) => {
                     self.blocks(block.content, &at, depth + 1)?;
@@ -186,7 +200,9 @@ impl Search<'_> {
                     self.blocks(source.content, &format_args!("{at}.source"), depth + 1)?;
                     continue;
                 }
-                ("document" | "image", Some((Node { tag, file_id: Some(id), .. }, json)), _) if tag == "file" => {
+                ("document" | "image", Some((Node { tag, file_id: Some(id), .. }, json)), _)
+                    if tag == "file" =>
+                {
                     let start = json.get().as_ptr().addr() - self.body.as_ptr().addr();
                     (id, start..start + json.get().len())
                 }
@@ -195,7 +211,10 @@ impl Search<'_> {
                 _ => continue,
             };
             if self.found.len() == MAX_REFERENCES {
-                return Err(ApiError::invalid_at(at, format_args!("A request may name {MAX_REFERENCES} files.")));
+                return Err(ApiError::invalid_at(
+                    at,
+                    format_args!("A request may name {MAX_REFERENCES} files."),
+                ));
             }
             self.found.push(Reference { id, block: block.tag.into_owned(), path: at.to_string(), span });
         }

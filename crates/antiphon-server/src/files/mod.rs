@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use antiphon_protocol::{ApiError, FileInfo};
 use rusqlite::{Connection, OptionalExtension, Row, named_params};
+use tokio::time::sleep;
 
 pub(crate) use self::inline::{Foreign, inline};
 pub(crate) use self::upload::upload;
@@ -54,14 +55,16 @@ impl File {
     fn unless_expired(self) -> Result<Self, ApiError> {
         match self.expires_at.filter(|at| *at <= Time::now()) {
             Some(at) => {
-                Err(ApiError::not_found(format!("File `{}` expired at {at}.", self.id)).with_code("file_expired"))
+                Err(ApiError::not_found(format!("File `{}` expired at {at}.", self.id))
+                    .with_code("file_expired"))
             }
             None => Ok(self),
         }
     }
 
     fn info(self) -> FileInfo {
-        let info = FileInfo::new(self.id, self.filename, self.mime_type, self.bytes, self.created_at.to_string());
+        let info =
+            FileInfo::new(self.id, self.filename, self.mime_type, self.bytes, self.created_at.to_string());
         FileInfo { expires_at: self.expires_at.map(|at| at.to_string()), ..info }
     }
 }
@@ -72,14 +75,22 @@ pub(crate) async fn retrieve(server: &Server, caller: &Caller, id: &str) -> Resu
 }
 
 /// Those of `ids` that the caller can see, newest first.
-pub(crate) async fn select(server: &Server, caller: &Caller, ids: Vec<String>) -> Result<Vec<FileInfo>, ApiError> {
+pub(crate) async fn select(
+    server: &Server,
+    caller: &Caller,
+    ids: Vec<String>,
+) -> Result<Vec<FileInfo>, ApiError> {
     let files = find_each(server, caller, ids).await?.into_iter();
     let mut files: Vec<_> = files.filter_map(|file| Some(file?.unless_expired().ok()?.info())).collect();
     files.sort_by(|one, other| other.id.cmp(&one.id));
     Ok(files)
 }
 
-pub(crate) async fn list(server: &Server, caller: &Caller, window: Window) -> Result<(Vec<FileInfo>, bool), ApiError> {
+pub(crate) async fn list(
+    server: &Server,
+    caller: &Caller,
+    window: Window,
+) -> Result<(Vec<FileInfo>, bool), ApiError> {
     let workspace = caller.workspace().clone();
     let page = server.database.call(move |connection| {
         let select = format!("{SELECT} AND (expires_at IS NULL OR expires_at > :now)");
@@ -100,9 +111,24 @@ pub(crate) async fn delete(server: &Server, caller: &Caller, id: &str) -> Result
     tokio::fs::remove_file(folder(server)?.join(id)).await.map_err(failed)
 }
 
+/// Never returns. A data folder may hold what an earlier server left, so that is swept at once.
+pub(crate) async fn keep_tidy(server: Arc<Server>) {
+    if server.database.folder().is_none() {
+        sleep(ABANDONED).await;
+    }
+    loop {
+        if let Err(error) = sweep(&server).await {
+            tracing::error!("cannot remove expired files: {error}");
+        }
+        sleep(ABANDONED).await;
+    }
+}
+
 /// Removes expired files, and content that has no row.
-pub(crate) async fn sweep(server: &Arc<Server>) -> Result<(), ApiError> {
-    let expire = |connection: &mut Connection| connection.execute("DELETE FROM files WHERE expires_at <= ?1", [Time::now()]);
+async fn sweep(server: &Server) -> Result<(), ApiError> {
+    let expire = |connection: &mut Connection| {
+        connection.execute("DELETE FROM files WHERE expires_at <= ?1", [Time::now()])
+    };
     server.database.call(expire).await?;
     let folder = folder(server)?;
     let mut entries = tokio::fs::read_dir(&folder).await.map_err(failed)?;
@@ -124,9 +150,15 @@ fn remove_if_abandoned(path: &std::path::Path) -> io::Result<()> {
     if is_abandoned { std::fs::remove_file(path) } else { Ok(()) }
 }
 
-async fn find_each(server: &Server, caller: &Caller, ids: Vec<String>) -> Result<Vec<Option<File>>, ApiError> {
+async fn find_each(
+    server: &Server,
+    caller: &Caller,
+    ids: Vec<String>,
+) -> Result<Vec<Option<File>>, ApiError> {
     let workspace = caller.workspace().clone();
-    let find = move |connection: &mut Connection| ids.iter().map(|id| File::find(connection, &workspace, id)).collect();
+    let find = move |connection: &mut Connection| {
+        ids.iter().map(|id| File::find(connection, &workspace, id)).collect()
+    };
     Ok(server.database.call(find).await?)
 }
 

@@ -32,13 +32,16 @@ const RESERVED: &str = "<>:\"|?*";
 pub(crate) async fn upload(server: &Server, caller: &Caller, request: Request) -> Result<FileInfo, Refusal> {
     let feed = Arc::new(Feed::default());
     let form = Multipart::from_request(feed.clone().watch(request)?, &()).await;
-    let mut form = form.map_err(|_| ApiError::invalid_at("content-type", "Send a file as multipart/form-data"))?;
+    let mut form =
+        form.map_err(|_| ApiError::invalid_at("content-type", "Send a file as multipart/form-data"))?;
     let (mut stored, mut lifetime) = (None, None);
     while let Some(field) = form.next_field().await.map_err(|error| feed.blame(&error))? {
         match field.name().unwrap_or_default() {
             "file" if stored.is_none() => stored = Some(store(server, caller, field, &feed).await?),
             "file" => return Err(ApiError::invalid_at("file", "Send one file in each request").into()),
-            "expires_in_seconds" => lifetime = Some(seconds(&field.text().await.map_err(|it| feed.blame(&it))?)?),
+            "expires_in_seconds" => {
+                lifetime = Some(seconds(&field.text().await.map_err(|it| feed.blame(&it))?)?)
+            }
             other => return Err(ApiError::invalid_at(clip(other), "Extra inputs are not permitted").into()),
         }
     }
@@ -57,11 +60,13 @@ async fn store(
     let mime_type = clip(field.content_type().unwrap_or("application/octet-stream")).to_owned();
     let (filename, created_at) = (filename(field.file_name())?, Time::now());
     let (workspace, quota) = (caller.workspace().clone(), server.storage.quota);
-    let room = server.database.call(move |connection| room(connection, &workspace, quota)).await.map_err(failed)?;
+    let room =
+        server.database.call(move |connection| room(connection, &workspace, quota)).await.map_err(failed)?;
     let (id, folder) = (created_at.id("file_"), folder(server)?);
     let content = private_file().create_new(true).open(folder.join(&id)).map_err(failed)?;
     let path = TempPath::try_from_path(folder.join(&id)).map_err(failed)?;
-    let (mut content, mut bytes) = (BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(content)), 0);
+    let (mut content, mut bytes) =
+        (BufWriter::with_capacity(256 << 10, tokio::fs::File::from_std(content)), 0);
     while let Some(piece) = field.chunk().await.map_err(|error| feed.blame(&error))? {
         feed.framing.store(0, Ordering::Relaxed);
         bytes += piece.len() as u64;
@@ -77,7 +82,12 @@ async fn store(
 }
 
 /// Checks the quota again, since other uploads may have ended meanwhile.
-async fn record(server: &Server, caller: &Caller, file: File, mut content: TempPath) -> Result<File, ApiError> {
+async fn record(
+    server: &Server,
+    caller: &Caller,
+    file: File,
+    mut content: TempPath,
+) -> Result<File, ApiError> {
     let (workspace, quota) = (caller.workspace().clone(), server.storage.quota);
     let recorded = server.database.call(move |connection| {
         let File { id, filename, mime_type, bytes, created_at, expires_at } = &file;
@@ -101,7 +111,8 @@ fn filename(given: Option<&str>) -> Result<String, ApiError> {
     let name = given.and_then(|path| path.rsplit(['/', '\\']).next()).filter(|name| !name.is_empty());
     let name = name.unwrap_or("unnamed");
     if name.chars().count() > MAX_NAME || name.contains(|it: char| it.is_control() || RESERVED.contains(it)) {
-        let rule = format!("A filename has 1 to {MAX_NAME} characters, no control codes and none of {RESERVED}");
+        let rule =
+            format!("A filename has 1 to {MAX_NAME} characters, no control codes and none of {RESERVED}");
         return Err(ApiError::invalid_at("file", rule));
     }
     Ok(name.into())
@@ -135,14 +146,16 @@ impl Feed {
 
     fn count(&self, chunk: Bytes) -> Result<Bytes, Refusal> {
         if self.framing.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_FRAMING_MB << 20 {
-            let message = format!("The form holds over {MAX_FRAMING_MB} MB besides the content of its `file`");
+            let message =
+                format!("The form holds over {MAX_FRAMING_MB} MB besides the content of its `file`");
             return Err(ApiError::new(ErrorKind::RequestTooLarge, message).into());
         }
         Ok(chunk)
     }
 
     fn blame(&self, error: &MultipartError) -> Refusal {
-        let malformed = || ApiError::invalid(format!("The form is malformed: {}", clip(&error.body_text()))).into();
+        let malformed =
+            || ApiError::invalid(format!("The form is malformed: {}", clip(&error.body_text()))).into();
         self.refusal.get().cloned().unwrap_or_else(malformed)
     }
 }

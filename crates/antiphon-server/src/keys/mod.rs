@@ -134,6 +134,10 @@ impl Keys {
         ring.holders.get(&ring.keys.get(id)?.hash()?).cloned()
     }
 
+    pub(crate) fn is_revoked(&self, id: &str) -> bool {
+        self.ring().keys.get(id).is_some_and(|key| key.revoked.is_some())
+    }
+
     async fn catch_up(&self, asked: Instant) -> Result<(), StoreError> {
         let mut seen = self.0.seen.lock().await;
         if seen.at > asked {

@@ -48,7 +48,7 @@ pub struct Relay {
     client: Client,
     /// What the log calls it.
     name: String,
-    has_credentials: bool,
+    pub(crate) has_credentials: bool,
     /// The clouds have only Claude, and no Models or Files API.
     is_cloud: bool,
 }

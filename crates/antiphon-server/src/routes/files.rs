@@ -66,9 +66,13 @@ fn window(listing: &Listing) -> Result<Window, ApiError> {
 
 fn ids(listing: &Listing) -> Result<Vec<String>, ApiError> {
     let ids: BTreeSet<_> = listing.values("ids").collect();
-    let is_paged = ["limit", "page", "after_id", "before_id"].iter().any(|name| listing.value(name).is_some());
+    let is_paged =
+        ["limit", "page", "after_id", "before_id"].iter().any(|name| listing.value(name).is_some());
     if is_paged || ids.len() > MAX_IDS {
-        return Err(ApiError::invalid_at("ids", format_args!("Give at most {MAX_IDS}, and no limit or cursor")));
+        return Err(ApiError::invalid_at(
+            "ids",
+            format_args!("Give at most {MAX_IDS}, and no limit or cursor"),
+        ));
     }
     Ok(ids.into_iter().map(str::to_owned).collect())
 }
@@ -92,7 +96,12 @@ async fn delete(
     Ok(Json(DeletedFile::new(id)))
 }
 
-async fn download(State(server): State<Arc<Server>>, _: Dialect, caller: Caller, Id(id): Id) -> Result<(), Refusal> {
+async fn download(
+    State(server): State<Arc<Server>>,
+    _: Dialect,
+    caller: Caller,
+    Id(id): Id,
+) -> Result<(), Refusal> {
     files::retrieve(&server, &caller, &id).await?;
     let message = format!("File `{id}` is not downloadable: as at the hosted API, no upload is.");
     Err(ApiError::invalid(message).with_code("file_not_downloadable").into())

@@ -1,5 +1,6 @@
 //! The routes, and the layers that a request passes on its way to them: log, guard, decompression.
 
+mod batches;
 mod files;
 mod messages;
 mod models;
@@ -42,7 +43,7 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .with_state(server.clone());
     let api = server.catalog.extend(api);
     // Merged after that, since a script keeps in memory whatever is posted to the routes that it is given.
-    let api = api.merge(files::routes().with_state(server.clone()));
+    let api = api.merge(batches::routes().merge(files::routes()).with_state(server.clone()));
     api.fallback(async || Refusal::from(ApiError::not_found("Not found")))
         .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
         .layer(from_fn_with_state(server.clone(), guard))
@@ -59,7 +60,11 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
 async fn observe(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
     let log = Log::open(server, request.method().clone(), request.uri().clone());
     request.extensions_mut().insert(log.clone());
-    let mut response = next.run(request).await;
+    conclude(next.run(request).await, &log)
+}
+
+/// Completes a response with what only the record of its request knows.
+pub(crate) fn conclude(mut response: Response, log: &Log) -> Response {
     if let Some(refusal) = response.extensions_mut().remove::<Refusal>() {
         log.note(|facts| facts.error = Some(refusal.error.clone()));
         response = refusal.complete(response, log.request_id());

@@ -33,7 +33,9 @@ impl Listing {
             ApiError::invalid_at("limit", format_args!("Input should be an integer from 1 to {MAX_LIMIT}"))
         })?;
         let cursor = match (self.value("after_id"), self.value("before_id")) {
-            (Some(_), Some(_)) => return Err(ApiError::invalid("after_id and before_id cannot both be given")),
+            (Some(_), Some(_)) => {
+                return Err(ApiError::invalid("after_id and before_id cannot both be given"));
+            }
             (Some(id), None) => Some(Cursor::After(id.into())),
             (None, id) => id.map(|id| Cursor::Before(id.into())),
         };
@@ -63,7 +65,8 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refusal> {
-        let Path(id) = Path::from_request_parts(parts, state).await.map_err(|it| ApiError::invalid(it.body_text()))?;
+        let Path(id) =
+            Path::from_request_parts(parts, state).await.map_err(|it| ApiError::invalid(it.body_text()))?;
         Ok(Self(id))
     }
 }

@@ -50,6 +50,14 @@ impl Http {
         bare.with("host", address).with("anthropic-version", "2023-06-01")
     }
 
+    /// Serves until the test ends.
+    pub async fn serve(server: antiphon_server::Server) -> Self {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let http = Self::new(&listener.local_addr().unwrap().to_string());
+        tokio::spawn(server.serve(listener, std::future::pending()));
+        http
+    }
+
     pub fn with(&self, name: &'static str, value: &str) -> Self {
         let mut http = self.clone();
         http.headers.insert(HeaderName::from_static(name), value.parse().unwrap());
@@ -108,6 +116,13 @@ impl Response {
             self.unread.extend(chunk?);
         }
         Ok(serde_json::from_slice(&self.unread).unwrap())
+    }
+
+    pub async fn text(mut self) -> String {
+        while let Some(chunk) = self.body.next().await {
+            self.unread.extend(chunk.unwrap());
+        }
+        String::from_utf8(self.unread).unwrap()
     }
 
     pub async fn ok(self) -> Value {

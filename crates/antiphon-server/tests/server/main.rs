@@ -1,8 +1,10 @@
 //! The server through real sockets, on a backend that each test drives by hand, and on scripts.
 #![allow(clippy::unwrap_used, reason = "helpers of tests fail as tests do")]
 
+mod batches;
 mod caching;
 mod fake;
+mod files;
 mod guards;
 mod http;
 mod inspector;

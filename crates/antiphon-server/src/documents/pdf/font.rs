@@ -41,8 +41,10 @@ impl<'a> Font<'a> {
             Characters::Simple(texts) => {
                 codes.iter().map(|code| texts[usize::from(*code)].as_deref().unwrap_or(&unknown)).collect()
             }
-            Characters::Composite(encoding) => (encoding.as_ref().and_then(|it| it.bytes_to_string(codes).ok()))
-                .unwrap_or_else(|| unknown.repeat(codes.len().div_ceil(2))),
+            Characters::Composite(encoding) => {
+                (encoding.as_ref().and_then(|it| it.bytes_to_string(codes).ok()))
+                    .unwrap_or_else(|| unknown.repeat(codes.len().div_ceil(2)))
+            }
         }
     }
 
@@ -67,15 +69,17 @@ impl<'a> Source<'a> {
     fn composite(self) -> Result<Font<'a>, Unreadable> {
         let encoding = self.font.get_font_encoding_with_limit(self.document, MAX_STREAM_BYTES)?;
         // Any other kind is lopdf's fallback.
-        let encoding =
-            Some(encoding).filter(|it| matches!(it, Encoding::UnicodeMapEncoding(_) | Encoding::SimpleEncoding(_)));
+        let encoding = Some(encoding)
+            .filter(|it| matches!(it, Encoding::UnicodeMapEncoding(_) | Encoding::SimpleEncoding(_)));
         let glyphs = self.items(self.font, b"DescendantFonts").next().and_then(|it| it.as_dict().ok());
         let glyphs = glyphs.unwrap_or(self.font);
         let (mut widths, mut items) = (BTreeMap::new(), self.items(glyphs, b"W"));
         while let (Some(&Object::Integer(first)), Some(next)) = (items.next(), items.next()) {
             match next {
                 Object::Array(each) => widths.extend(runs(first, each.iter())),
-                last => widths.extend(last.as_i64().ok().zip(items.next().and_then(number)).map(|it| (first, it))),
+                last => {
+                    widths.extend(last.as_i64().ok().zip(items.next().and_then(number)).map(|it| (first, it)))
+                }
             }
         }
         let default_width = self.get(glyphs, b"DW").and_then(number).unwrap_or(1000.0);
@@ -93,7 +97,9 @@ impl<'a> Source<'a> {
                     }
                     code = code.saturating_add(1);
                 }
-                other => code = other.as_i64().ok().and_then(|code| code.try_into().ok()).unwrap_or(usize::MAX),
+                other => {
+                    code = other.as_i64().ok().and_then(|code| code.try_into().ok()).unwrap_or(usize::MAX)
+                }
             }
         }
         if let Ok(map) = self.font.get(b"ToUnicode") {
@@ -173,7 +179,10 @@ fn runs<'a>(first: i64, widths: impl Iterator<Item = &'a Object>) -> impl Iterat
 }
 
 fn decode(encoding: &Encoding, code: u8) -> Option<String> {
-    encoding.bytes_to_string(&[code]).ok().filter(|text| !text.is_empty() && !text.contains(REPLACEMENT_CHARACTER))
+    encoding
+        .bytes_to_string(&[code])
+        .ok()
+        .filter(|text| !text.is_empty() && !text.contains(REPLACEMENT_CHARACTER))
 }
 
 /// lopdf offers its tables of encodings and glyph names only by way of a font.
@@ -190,10 +199,12 @@ fn table(encoding: Object) -> Vec<Option<String>> {
 fn glyph(name: &[u8]) -> Option<String> {
     let part = |part: &str| {
         let hex = part.strip_prefix("uni").filter(|hex| hex.len() == 4);
-        hex.and_then(|hex| char::from_u32(u32::from_str_radix(hex, 16).ok()?)).map(String::from).or_else(|| {
-            let only = dictionary! {"Differences" => vec![0.into(), Object::Name(part.into())]};
-            with_encoding(only.into(), |encoding| decode(encoding?, 0))
-        })
+        hex.and_then(|hex| char::from_u32(u32::from_str_radix(hex, 16).ok()?)).map(String::from).or_else(
+            || {
+                let only = dictionary! {"Differences" => vec![0.into(), Object::Name(part.into())]};
+                with_encoding(only.into(), |encoding| decode(encoding?, 0))
+            },
+        )
     };
     str::from_utf8(name).ok()?.split('.').next()?.split('_').map(part).collect()
 }

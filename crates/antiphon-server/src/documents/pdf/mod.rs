@@ -103,7 +103,8 @@ fn load(base64: &str) -> Result<Document, Unreadable> {
     }
     let bytes = BASE64_STANDARD.decode(base64).map_err(|error| Unreadable::Damaged(error.to_string()))?;
     ROOM.set(Some(MAX_STREAM_BYTES));
-    let options = LoadOptions { filter: Some(admit), ..LoadOptions::with_max_decompressed_size(MAX_STREAM_BYTES) };
+    let options =
+        LoadOptions { filter: Some(admit), ..LoadOptions::with_max_decompressed_size(MAX_STREAM_BYTES) };
     let document = Document::load_mem_with_options(&bytes, options);
     ROOM.get().ok_or(Unreadable::Inflates)?;
     // One that opens with the empty password has been decrypted by now.

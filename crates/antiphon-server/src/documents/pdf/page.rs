@@ -71,13 +71,16 @@ impl<'a> Pages<'a> {
     pub fn read(&mut self, id: ObjectId) -> Result<Transcript, Unreadable> {
         let document = self.document;
         let page = document.get_dictionary(id)?;
-        let ancestry = std::iter::successors(Some(page), |node| document.get_dict_in_dict(node, b"Parent").ok());
-        let resources = ancestry.take(MAX_DEPTH).find_map(|node| document.get_dict_in_dict(node, b"Resources").ok());
+        let ancestry =
+            std::iter::successors(Some(page), |node| document.get_dict_in_dict(node, b"Parent").ok());
+        let resources =
+            ancestry.take(MAX_DEPTH).find_map(|node| document.get_dict_in_dict(node, b"Resources").ok());
         let parts = document.get_page_contents(id).into_iter().map(|id| document.get_object(id)?.as_stream());
         self.draw(&parts.collect::<Result<Vec<_>, _>>()?, Canvas::new(resources, State::PLAIN, 0))?;
         // What was typed into a form's fields is drawn on top of the page.
         for annotation in document.get_page_annotations(id).unwrap_or_default() {
-            let appearance = document.get_dict_in_dict(annotation, b"AP").and_then(|it| it.get_deref(b"N", document));
+            let appearance =
+                document.get_dict_in_dict(annotation, b"AP").and_then(|it| it.get_deref(b"N", document));
             if let Ok(Object::Stream(form)) = appearance {
                 self.transcript.break_line();
                 self.draw_form(form, &Canvas::new(resources, State::PLAIN, 0))?;
@@ -89,7 +92,8 @@ impl<'a> Pages<'a> {
     fn draw(&mut self, parts: &[&Stream], mut canvas: Canvas<'a>) -> Result<(), Unreadable> {
         let mut content = Vec::new();
         for part in parts {
-            content.extend(part.get_plain_content_with_limit(MAX_STREAM_BYTES.saturating_sub(content.len()))?);
+            content
+                .extend(part.get_plain_content_with_limit(MAX_STREAM_BYTES.saturating_sub(content.len()))?);
             content.push(b'\n');
         }
         self.content_left = self.content_left.checked_sub(content.len()).ok_or(Unreadable::Inflates)?;
@@ -130,7 +134,9 @@ impl<'a> Pages<'a> {
                 self.show(std::slice::from_ref(string), canvas)?;
             }
             ("Do", [Object::Name(name)]) => match self.resource(canvas, b"XObject", name) {
-                Some(Object::Stream(form)) if form.dict.get(b"Subtype").is_ok_and(|it| *it == "Form".into()) => {
+                Some(Object::Stream(form))
+                    if form.dict.get(b"Subtype").is_ok_and(|it| *it == "Form".into()) =>
+                {
                     self.draw_form(form, canvas)?;
                 }
                 _ => self.transcript.picture(canvas.state.to_page.area()),
@@ -243,7 +249,9 @@ impl<'a> Canvas<'a> {
         };
         let advances = font.iter().flat_map(|font| font.advances(codes));
         let width: f64 = advances
-            .map(|(width, is_space)| width * size + character_spacing + if is_space { word_spacing } else { 0.0 })
+            .map(|(width, is_space)| {
+                width * size + character_spacing + if is_space { word_spacing } else { 0.0 }
+            })
             .sum();
         let from = self.cursor.then(to_page);
         self.advance(width);
@@ -269,7 +277,14 @@ impl Matrix {
 
     fn then(self, Self([p, q, r, s, t, u]): Self) -> Self {
         let Self([a, b, c, d, e, f]) = self;
-        Self([a * p + b * r, a * q + b * s, c * p + d * r, c * q + d * s, e * p + f * r + t, e * q + f * s + u])
+        Self([
+            a * p + b * r,
+            a * q + b * s,
+            c * p + d * r,
+            c * q + d * s,
+            e * p + f * r + t,
+            e * q + f * s + u,
+        ])
     }
 
     /// Where a point on the baseline goes.
