@@ -32,6 +32,7 @@ package() {
     brew/libclang) echo llvm ;;
     apt-get/python) echo python3-venv ;;
     dnf/python) echo python3 ;;
+    dnf/redis-server | pacman/redis-server | brew/redis-server) echo redis ;;
     *) echo "$2" ;;
   esac
 }

@@ -37,6 +37,12 @@ impl Access {
     }
 
     pub async fn identify(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
+        if let Some(stored) = self.stored.as_ref().filter(|_| !self.has_keys())
+            && let Some(key) = key(headers).filter(|key| key.starts_with(keys::PREFIX.as_bytes()))
+        {
+            // It may be the first key, made a moment ago. Looking for it brings the keys up to date.
+            stored.holder(&blake3::hash(key)).await;
+        }
         if !self.has_keys() {
             return require_local(headers).map(|()| self.local.clone());
         }
@@ -47,16 +53,6 @@ impl Access {
             (fixed, _) => fixed.cloned(),
         };
         caller.ok_or_else(|| refuse("invalid x-api-key"))
-    }
-
-    /// Whether the key in a request could be one of this server's, even one that was made a moment ago.
-    pub async fn may_own_key_in(&self, headers: &HeaderMap) -> bool {
-        let like_ours = key(headers).filter(|key| key.starts_with(keys::PREFIX.as_bytes()));
-        if let (false, Some(stored), Some(key)) = (self.has_keys(), &self.stored, like_ours) {
-            // Looking for it brings the keys up to date.
-            stored.holder(&blake3::hash(key)).await;
-        }
-        self.has_keys()
     }
 
     /// The caller with this id, if it would still be let in. This is for work that outlives its request.

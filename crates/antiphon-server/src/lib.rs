@@ -57,6 +57,7 @@ pub use inspector::Inspection;
 pub use inspector::routes::PATH as INSPECTOR_PATH;
 pub use keys::{Grant, Key, Keys};
 pub use limits::Limits;
+pub use listen::MAX_CONNECTIONS;
 pub use model::{Abilities, Model};
 pub use fleet::Source;
 pub use refusal::Refusal;

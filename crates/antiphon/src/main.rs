@@ -1,5 +1,6 @@
 //! The `antiphon` command. Each subcommand is a module with its own `Args` and `run`.
 
+mod accounts;
 mod agent;
 mod ask;
 mod check;
@@ -29,6 +30,8 @@ use crate::terminal::forgive_closed_pipe;
 enum Command {
     /// Serve the Messages API from a local model or a script
     Serve(Box<serve::Args>),
+    Keys(Box<accounts::keys::Args>),
+    Usage(accounts::usage::Args),
     /// Download and convert a model, and print the path of its GGUF file
     Pull(pull::Args),
     /// Say, offline, whether the hosted API would accept a request, and what it would cache
@@ -50,6 +53,8 @@ impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Serve(args) => block_on(serve::run(*args))?,
+            Self::Keys(args) => block_on(accounts::keys::run(*args)).or_else(forgive_closed_pipe)?,
+            Self::Usage(args) => block_on(accounts::usage::run(args)).or_else(forgive_closed_pipe)?,
             Self::Pull(args) => pull::run(&args)?,
             Self::Check(args) => return Ok(check::run(&args)),
             Self::Ask(args) => return block_on(ask::run(*args)).or_else(forgive_closed_pipe),

@@ -2,6 +2,8 @@
 #![cfg(unix)]
 #![allow(clippy::unwrap_used, reason = "helpers of tests fail as tests do")]
 
+mod accounts;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;

@@ -1,6 +1,7 @@
 //! Queues requests so that they stay within the limits that the server's headers announce.
 //!
-//! Each model has its own queue, served in order of arrival. Nothing waits until a limit is known.
+//! Each model has its own queue, served in order of arrival. Until a limit is known, a burst is only
+//! spread out a little.
 
 mod budget;
 
@@ -16,9 +17,6 @@ use tokio::time::Instant;
 use self::budget::{Announced, Budget, Cost};
 use crate::transport::header;
 
-/// The usual size of a token. The guess is replaced by the real count when the reply ends.
-const BYTES_PER_TOKEN: usize = 4;
-
 #[derive(Default)]
 pub(crate) struct Limiter(Mutex<HashMap<String, Arc<Queue>>>);
 
@@ -33,6 +31,7 @@ struct Queue {
 /// A request's share of the limits. Dropped before it is settled, it counts as spent.
 pub(crate) struct Permit {
     queue: Arc<Queue>,
+    body_bytes: usize,
     reserved: Cost,
     answered: bool,
 }
@@ -41,15 +40,17 @@ impl Limiter {
     /// Waits until a request of this size may go.
     pub async fn admit(&self, model: &str, body_bytes: usize) -> Permit {
         let queue = Arc::clone(lock(&self.0).entry(model.to_owned()).or_default());
-        let reserved = [1.0, (body_bytes / BYTES_PER_TOKEN) as f64, 0.0];
         let front = queue.front.lock().await;
-        loop {
-            let Err(wait) = lock(&queue.budget).reserve(reserved, Instant::now()) else { break };
+        let reserved = loop {
+            let wait = match lock(&queue.budget).reserve(body_bytes, Instant::now()) {
+                Ok(reserved) => break reserved,
+                Err(wait) => wait,
+            };
             // Whether the time ran out or tokens came back, the budget is asked again.
             let _ = tokio::time::timeout(wait, queue.changed.notified()).await;
-        }
+        };
         drop(front);
-        Permit { queue, reserved, answered: false }
+        Permit { queue, body_bytes, reserved, answered: false }
     }
 }
 
@@ -57,27 +58,27 @@ impl Permit {
     /// The server took the request.
     pub fn accepted(&mut self, headers: &HeaderMap) {
         self.answer();
-        let announced = ["requests", "input-tokens", "output-tokens"].map(|name| {
-            let number = |part| header(headers, &format!("anthropic-ratelimit-{name}-{part}"));
-            Announced::new(number("limit")?, number("remaining")?)
-        });
-        self.update(|budget, now| budget.learn(announced, now));
+        self.update(|budget, now| budget.learn(announced(headers), now));
     }
 
     /// The server refused the request, which then costs nothing. A `pause` holds back the whole queue.
     pub fn refused(mut self, headers: &HeaderMap, pause: Option<Duration>) {
+        self.answer();
         self.update(|budget, now| {
             budget.settle(self.reserved, Cost::default(), now);
-            pause.into_iter().for_each(|pause| budget.pause_until(now + pause));
+            budget.learn(announced(headers), now);
+            pause.into_iter().for_each(|pause| budget.pause(pause, now));
         });
-        self.accepted(headers);
     }
 
     /// Replaces the guess by what the reply really spent. Cache reads are free.
     pub fn settle(self, usage: &Usage) {
         let input = usage.input_tokens.saturating_add(usage.cache_written());
         let spent = [1.0, input as f64, usage.output_tokens as f64];
-        self.update(|budget, now| budget.settle(self.reserved, spent, now));
+        self.update(|budget, now| {
+            budget.settle(self.reserved, spent, now);
+            budget.observe(self.body_bytes, spent);
+        });
     }
 
     fn answer(&mut self) {
@@ -96,6 +97,13 @@ impl Drop for Permit {
     fn drop(&mut self) {
         self.answer();
     }
+}
+
+fn announced(headers: &HeaderMap) -> [Option<Announced>; 3] {
+    ["requests", "input-tokens", "output-tokens"].map(|name| {
+        let number = |part| header(headers, &format!("anthropic-ratelimit-{name}-{part}"));
+        Announced::new(number("limit")?, number("remaining")?)
+    })
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

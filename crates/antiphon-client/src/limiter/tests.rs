@@ -2,6 +2,8 @@ use futures_util::future::join_all;
 
 use super::*;
 
+const BYTES_PER_TOKEN: usize = 4;
+
 fn announcing(bucket: &str, limit: u64, remaining: u64) -> HeaderMap {
     let pairs = [("limit", limit), ("remaining", remaining)];
     let name = |part| format!("anthropic-ratelimit-{bucket}-{part}").parse().unwrap();
@@ -58,6 +60,36 @@ async fn output_is_paid_for_afterwards() {
     let limiter = limiter_told(announcing("output-tokens", 600, 600)).await;
     limiter.admit("m", 0).await.settle(&Usage::new(0, 700));
     assert_eq!(seconds_to_admit(&limiter, "m", 0).await, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_is_spread_out_until_the_server_has_answered() {
+    let (limiter, start) = (Limiter::default(), Instant::now());
+    let mut permits = join_all((0..20).map(|_| limiter.admit("m", 0))).await;
+    assert_eq!(start.elapsed(), Duration::from_millis(120));
+    permits[0].accepted(&HeaderMap::new());
+    join_all((0..200).map(|_| limiter.admit("m", 0))).await;
+    assert_eq!(start.elapsed(), Duration::from_millis(130));
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_are_expected_to_cost_what_the_last_one_did() {
+    let limiter = limiter_told(announcing("output-tokens", 600, 600)).await;
+    limiter.admit("m", 0).await.settle(&Usage::new(0, 400));
+    assert_eq!(join_all((0..3).map(|_| seconds_to_admit(&limiter, "m", 0))).await, [0, 20, 60]);
+
+    let limiter = limiter_told(announcing("input-tokens", 600, 600)).await;
+    limiter.admit("m", 150 * BYTES_PER_TOKEN).await.settle(&Usage::new(450, 0));
+    assert_eq!(seconds_to_admit(&limiter, "m", 150).await, 30);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_reveals_a_debt_of_output() {
+    let limiter = limiter_told(announcing("output-tokens", 600, 600)).await;
+    limiter.admit("m", 0).await.settle(&Usage::new(0, 100));
+    let pause = Some(Duration::from_secs(30));
+    limiter.admit("m", 0).await.refused(&announcing("output-tokens", 600, 0), pause);
+    assert_eq!(join_all((0..2).map(|_| seconds_to_admit(&limiter, "m", 0))).await, [30, 40]);
 }
 
 #[tokio::test(start_paused = true)]

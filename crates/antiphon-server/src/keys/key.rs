@@ -54,6 +54,11 @@ impl Key {
         Ok((Self { id: id_of(&secret), grant, created: now(), revoked: None, shared, blake3 }, secret))
     }
 
+    /// Whether this is the key that a caller would send as `secret`.
+    pub fn has_secret(&self, secret: &str) -> bool {
+        self.hash() == Some(blake3::hash(secret.as_bytes()))
+    }
+
     pub(super) fn into_revoked(self) -> Self {
         Self { revoked: self.revoked.or_else(|| Some(now())), ..self }
     }

@@ -21,10 +21,12 @@ use crate::caller::Caller;
 use crate::shared::Shared;
 use crate::{Database, StoreError};
 
-/// How often a server looks for news, and so how long a revoked key may still work.
-const POLL: Duration = Duration::from_secs(1);
+/// How often a server looks for news.
+const POLL: Duration = Duration::from_millis(250);
 /// An unknown key makes the server look at once, but wrong keys cannot make it look more often than this.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
+/// How long such a request waits for slow stores before it is refused.
+const MAX_LOOK: Duration = Duration::from_secs(1);
 
 /// The keys of a data folder, and those that it shares with other servers through Redis or Valkey.
 #[derive(Clone)]
@@ -55,6 +57,9 @@ struct Seen {
 }
 
 impl Keys {
+    /// The time in which running servers hear of a change, if their stores answer promptly.
+    pub const DELAY: Duration = POLL.saturating_mul(2);
+
     /// Reads the keys. With a `redis://`, `rediss://` or `redis+unix://` URL, new keys are shared through
     /// that store, and so are rate limits. If it cannot be reached, the last copy of its keys is used.
     pub async fn open(database: Database, redis: Option<&str>) -> Result<Self, StoreError> {
@@ -106,11 +111,14 @@ impl Keys {
 
     /// Keeps the keys up to date, and the connection to Redis alive.
     pub(crate) async fn follow(self) {
+        let mut was_failing = false;
         loop {
             sleep(POLL).await;
-            if let Err(error) = self.poll().await {
+            let outcome = self.poll().await;
+            if let (Err(error), false) = (&outcome, was_failing) {
                 tracing::error!("cannot bring the keys up to date: {error}");
             }
+            was_failing = outcome.is_err();
         }
     }
 
@@ -125,7 +133,7 @@ impl Keys {
             return Some(caller);
         }
         // A store that fails is reported by `follow`.
-        let _ = timeout(POLL, self.catch_up(Instant::now())).await;
+        let _ = timeout(MAX_LOOK, self.catch_up(Instant::now())).await;
         find()
     }
 

@@ -20,7 +20,8 @@ use tokio_util::sync::CancellationToken;
 use self::patient::Patient;
 use crate::Server;
 
-pub(crate) const MAX_CONNECTIONS: usize = 10_000;
+/// How many connections a server keeps open unless it is told otherwise.
+pub const MAX_CONNECTIONS: usize = 10_000;
 /// How many connections past the limit are told so at once. Any more wait in the listener's backlog.
 const MAX_REFUSING: usize = 128;
 /// How long one of those has to send its request and read the answer.

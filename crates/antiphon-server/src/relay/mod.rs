@@ -118,7 +118,7 @@ impl Relay {
                 "/v1/messages"
             }
         };
-        let (path, account) = (with_query(path, query.as_deref()), self.account(server, headers).await);
+        let (path, account) = (with_query(path, query.as_deref()), self.account(server));
         let answering = async {
             let answer = self.client.forward(&path, headers::for_upstream(headers, account), body).await;
             reply::relay(exchange, answer.map_err(reply::outage)?, account).await
@@ -126,8 +126,8 @@ impl Relay {
         server.interrupt.run_until_cancelled(answering).await.ok_or_else(shutting_down)?
     }
 
-    async fn account(&self, server: &Server, headers: &HeaderMap) -> Account {
-        let is_ours = self.has_credentials || server.access.may_own_key_in(headers).await;
+    fn account(&self, server: &Server) -> Account {
+        let is_ours = self.has_credentials || server.access.has_keys();
         if is_ours { Account::Ours } else { Account::Callers }
     }
 }

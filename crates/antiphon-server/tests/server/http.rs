@@ -203,9 +203,13 @@ impl io::Write for LogWriter {
     }
 }
 
+pub fn whole_log() -> String {
+    String::from_utf8(LOG.lock().unwrap().clone()).unwrap()
+}
+
 /// The one line of the log that holds `text`.
 pub fn logged(text: &str) -> String {
-    let log = String::from_utf8(LOG.lock().unwrap().clone()).unwrap();
+    let log = whole_log();
     let lines: Vec<_> = log.lines().filter(|line| line.contains(text)).collect();
     assert_eq!(lines.len(), 1, "{lines:?}");
     lines[0].into()

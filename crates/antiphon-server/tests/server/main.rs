@@ -2,14 +2,21 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests fail as tests do")]
 
 mod batches;
+mod accounts;
 mod caching;
 mod fake;
 mod files;
 mod guards;
 mod http;
 mod inspector;
+mod keys;
 mod lifecycle;
+mod limits;
 mod messages;
 mod models;
 mod openai;
 mod script;
+#[cfg(unix)]
+mod redis;
+mod sharing;
+mod usage;

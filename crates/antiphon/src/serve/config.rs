@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use antiphon_protocol::Prices;
 use anyhow::ensure;
 use clap::builder::BoolishValueParser;
 use serde::Deserialize;
@@ -60,17 +61,26 @@ pub struct Config {
     #[arg(long, env = "ANTIPHON_ALIAS", value_name = "NAME", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
     pub alias: Option<Vec<String>>,
-    /// The address to listen on; any but loopback needs --api-key [default: 127.0.0.1]
+    /// The address to listen on; any but loopback needs a key [default: 127.0.0.1]
     #[arg(long, env = "ANTIPHON_HOST")]
     pub host: Option<String>,
     /// The port to listen on; 0 picks a free one [default: 8787]
     #[arg(long, env = "ANTIPHON_PORT", value_name = "N")]
     pub port: Option<u16>,
-    /// A key that callers must send; may be repeated
+    /// An admin key without limits; may be repeated. `antiphon keys` makes others
     #[arg(long, env = "ANTIPHON_API_KEY", value_name = "KEY", value_delimiter = ',', hide_env_values = true)]
     #[serde(deserialize_with = "one_or_many")]
     pub api_key: Option<Vec<String>>,
-    /// Where the disk cache is kept [default: antiphon in the user's data folder]
+    /// A Redis or Valkey through which several servers share keys and rate limits
+    #[arg(long, env = "ANTIPHON_REDIS", value_name = "URL", hide_env_values = true)]
+    pub redis: Option<String>,
+    /// How many connections may be open before the answer is 529 [default: 10000]
+    #[arg(long, env = "ANTIPHON_MAX_CONNECTIONS", value_name = "N")]
+    pub max_connections: Option<NonZeroUsize>,
+    /// By the id of a model.
+    #[arg(skip)]
+    pub prices: BTreeMap<String, Prices>,
+    /// Where the database and the disk cache are kept [default: antiphon in the user's data folder]
     #[arg(long, env = "ANTIPHON_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
     /// A TOML file that extends the table of Claude models, whose rules a script applies
@@ -186,6 +196,9 @@ impl Config {
             host: self.host.or(file.host),
             port: self.port.or(file.port),
             api_key: self.api_key.or(file.api_key),
+            redis: self.redis.or(file.redis),
+            max_connections: self.max_connections.or(file.max_connections),
+            prices: file.prices,
             data_dir: self.data_dir.or(file.data_dir),
             model_table: self.model_table.or(file.model_table),
             context: self.context.or(file.context),
@@ -212,6 +225,10 @@ impl Config {
         for (name, List(models)) in &self.routes {
             is_pattern(name)?;
             ensure!(!models.concat().contains('*'), "routes: {name:?} must lead to whole ids, without `*`");
+        }
+        for (model, Prices { input, output, cache_read, .. }) in &self.prices {
+            let is_price = |price: &&f64| price.is_finite() && **price >= 0.0;
+            ensure!([input, output, cache_read].iter().all(is_price), "prices: {model:?} needs numbers from 0 up");
         }
         let fits_a_header = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(

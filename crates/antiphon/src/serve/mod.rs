@@ -2,6 +2,7 @@
 
 mod catalog;
 mod config;
+mod connections;
 mod embedded;
 mod local;
 mod signal;
@@ -9,7 +10,7 @@ mod signal;
 use std::io::{self, IsTerminal, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use antiphon_server::{Server, check_exposure};
+use antiphon_server::{MAX_CONNECTIONS, Server, check_exposure};
 use anyhow::Context;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
@@ -17,6 +18,7 @@ use tracing_subscriber::EnvFilter;
 
 pub use self::config::Config;
 pub use self::embedded::Embedded;
+use crate::accounts::Accounts;
 use crate::config::Location;
 
 const DEFAULT_HOST: &str = "127.0.0.1";
@@ -48,18 +50,24 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut config = args.config.with_file(args.file.load()?)?;
     let keys = config.api_key.take().unwrap_or_default();
     start_logging()?;
+    let accounts = Accounts::open(config.data_dir.as_deref(), config.redis.as_deref()).await?;
+    let has_keys = !keys.is_empty() || accounts.keys.are_required();
 
     // Loading a model can take minutes, so a busy port has to be found first.
     let (host, port) = (config.host.as_deref().unwrap_or(DEFAULT_HOST), config.port.unwrap_or(DEFAULT_PORT));
-    let listener = bind(host, port, !keys.is_empty()).await;
+    let listener = bind(host, port, has_keys).await;
     let listener = listener.with_context(|| format!("cannot listen on {host} port {port}"))?;
-    let server = backend(config).await?;
+    let (table, prices) = (catalog::model_table(&config)?, std::mem::take(&mut config.prices));
+    let connections = connections::make_room(config.max_connections.map_or(MAX_CONNECTIONS, usize::from));
+    let server = backend(config).await?.database(accounts.database).keys(accounts.keys);
+    let server = server.price_table(table).max_connections(connections);
+    let server = prices.into_iter().fold(server, |server, (model, prices)| server.price(model, prices));
     let server = keys.iter().fold(server, |server, key| server.api_key(key));
 
     let stop = signal::stop().context("cannot listen for signals")?;
     let model = server.default_model();
     // A server whose output nobody reads is still a server.
-    _ = write!(io::stdout(), "{}", greeting(listener.local_addr()?, model.as_deref(), !keys.is_empty()));
+    _ = write!(io::stdout(), "{}", greeting(listener.local_addr()?, model.as_deref(), has_keys));
     Ok(server.serve(listener, stop).await?)
 }
 
