@@ -15,7 +15,6 @@ use std::time::Duration;
 use antiphon_client::{Client, Error};
 use antiphon_protocol::Endpoint;
 use axum::body::Bytes;
-use axum::http::HeaderMap;
 use axum::response::Response;
 use memchr::memmem;
 use serde_json::Value;

@@ -74,7 +74,7 @@ impl Relay {
         headers: &HeaderMap,
         path: &str,
     ) -> Result<(Response, Bytes), ApiError> {
-        let account = self.account(server, headers).await;
+        let account = self.account(server);
         let answer = self.client.forward_get(path, headers::for_upstream(headers, account)).await;
         reply::whole(answer.map_err(reply::outage)?, account).await
     }
