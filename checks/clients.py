@@ -106,6 +106,23 @@ def typescript_sdk(bench: Bench) -> object:
     return answered(json.loads(bench.run("node", HERE / "apps/typescript_sdk.cjs", QUESTION)))
 
 
+def paged(output: str) -> object:
+    seen = json.loads(output)
+    assert len(seen["made"]) == 10 and seen["listed"] == seen["made"], seen
+    assert seen["results"] == ["succeeded"] * 5, seen
+    return "5 files and 5 batches, in pages of 2"
+
+
+@check
+def python_storage(bench: Bench) -> object:
+    return paged(bench.python("apps/python_storage.py"))
+
+
+@check
+def typescript_storage(bench: Bench) -> object:
+    return paged(bench.run("node", HERE / "apps/typescript_storage.cjs"))
+
+
 @check
 def tool_runner(bench: Bench) -> object:
     output = bench.python("../examples/weather.py")

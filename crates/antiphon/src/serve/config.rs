@@ -4,7 +4,7 @@
 pub mod backends;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use antiphon_protocol::Prices;
@@ -77,6 +77,12 @@ pub struct Config {
     /// How many connections may be open before the answer is 529 [default: 10000]
     #[arg(long, env = "ANTIPHON_MAX_CONNECTIONS", value_name = "N")]
     pub max_connections: Option<NonZeroUsize>,
+    /// How many items of batches are answered at once [default: 16]
+    #[arg(long, env = "ANTIPHON_BATCH_CONCURRENCY", value_name = "N")]
+    pub batch_concurrency: Option<NonZeroU16>,
+    /// The most that the files and unfinished batches of one workspace may take [default: 10240]
+    #[arg(long, env = "ANTIPHON_STORAGE_QUOTA_MIB", value_name = "N")]
+    pub storage_quota_mib: Option<u64>,
     /// By the id of a model.
     #[arg(skip)]
     pub prices: BTreeMap<String, Prices>,
@@ -197,6 +203,8 @@ impl Config {
             port: self.port.or(file.port),
             api_key: self.api_key.or(file.api_key),
             redis: self.redis.or(file.redis),
+            batch_concurrency: self.batch_concurrency.or(file.batch_concurrency),
+            storage_quota_mib: self.storage_quota_mib.or(file.storage_quota_mib),
             max_connections: self.max_connections.or(file.max_connections),
             prices: file.prices,
             data_dir: self.data_dir.or(file.data_dir),

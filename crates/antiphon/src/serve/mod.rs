@@ -73,6 +73,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 async fn backend(config: Config) -> anyhow::Result<Server> {
     let server = Server::new(catalog::open(&config).await?);
+    let server = config.batch_concurrency.into_iter().fold(server, Server::batch_concurrency);
+    let quota = config.storage_quota_mib.map(|mib| mib.saturating_mul(1 << 20));
+    let server = quota.into_iter().fold(server, Server::storage_quota);
     Ok(config.alias.into_iter().flatten().fold(server, Server::alias))
 }
 
