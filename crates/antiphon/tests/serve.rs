@@ -40,12 +40,16 @@ impl Running {
         Self { greeting: lines.take(3).map(Result::unwrap).collect(), process }
     }
 
-    /// Runs the greeting's curl line, and returns the type of what it gets.
     fn try_it(&self, key: &str) -> Value {
+        self.curl(key)["type"].take()
+    }
+
+    /// Runs the greeting's curl line.
+    fn curl(&self, key: &str) -> Value {
         let mut shell = Command::new("/bin/sh");
         shell.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("ANTIPHON_API_KEY", key);
         let output = shell.args(["-c", &self.greeting[2]]).output().unwrap();
-        serde_json::from_slice::<Value>(&output.stdout).unwrap()["type"].take()
+        serde_json::from_slice(&output.stdout).unwrap()
     }
 }
 
@@ -101,4 +105,39 @@ fn the_address_is_refused_before_any_model_is_looked_for() {
 fn a_faulty_file_is_named() {
     assert!(failure(&mut serve(&home("prot = 1"))).contains("config.toml: line 4: unknown field `prot`"));
     assert!(failure(&mut serve(&home("model-table = 'absent.toml'"))).contains("absent.toml: No such file"));
+}
+
+#[test]
+fn one_file_mixes_every_kind_of_upstream_and_a_key_comes_only_from_where_it_says() {
+    let upstream_home = home("api-key = 'upstreams'");
+    let upstream = Running::start(&mut serve(&upstream_home));
+    let url = upstream.greeting[0].rsplit(' ').next().unwrap();
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let home = home(&format!(
+        "routes = {{ script = ['engine', 'on-bedrock', 'on-vertex', 'relayed'] }}
+         openai = 'http://{closed}/v1'
+         [[serve.anthropic]]
+         url = '{url}'
+         key = {{ file = 'key.txt' }}
+         models = {{ relayed = 'script' }}
+         [[serve.bedrock]]
+         region = 'us-east-1'
+         url = 'http://{closed}'
+         key = {{ env = 'CLOUD_KEY' }}
+         models = {{ on-bedrock = 'claude-sonnet-5-6' }}
+         [[serve.vertex]]
+         region = 'global'
+         project = 'p'
+         url = 'http://{closed}/v1'
+         key = {{ env = 'CLOUD_KEY' }}
+         models = {{ on-vertex = 'claude-sonnet-5-6' }}"
+    ));
+    fs::write(home.path().join("key.txt"), "\u{feff}upstreams\r\n").unwrap();
+    assert_eq!(failure(&mut serve(&home)), "error: bedrock: CLOUD_KEY is not set\n");
+    let server = Running::start(serve(&home).env("CLOUD_KEY", "dummy"));
+    assert_eq!([server.try_it(""), server.try_it("")], ["message", "error"], "the upstream has one reply");
+
+    let keyless =
+        Running::start(serve(&home).args(["--anthropic", url]).env("ANTHROPIC_API_KEY", "upstreams"));
+    assert_eq!(keyless.curl("")["error"]["type"], "authentication_error");
 }

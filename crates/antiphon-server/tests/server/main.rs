@@ -15,6 +15,7 @@ mod limits;
 mod messages;
 mod models;
 mod openai;
+mod routing;
 mod script;
 #[cfg(unix)]
 mod redis;

@@ -135,23 +135,24 @@ async fn a_burst_from_our_client_succeeds_and_seldom_meets_a_429() {
         let secret = output(home, &format!("keys create load --admin {limits} {data_dir}"));
         (Running::start(serve(home).arg(data_dir)), folder, secret, limits, streamed)
     });
-    let shares = bursts.collect::<Vec<_>>().into_iter().map(async |(server, _folder, secret, limits, streamed)| {
-        let model = Client::new(url(&server), &secret).unwrap().model("script");
-        let calls = (0..CALLS).map(async |n| {
-            let call = model.ask("word ".repeat(100 + n));
-            if streamed { call.stream().await?.finish().await } else { call.await }
+    let shares =
+        bursts.collect::<Vec<_>>().into_iter().map(async |(server, _folder, secret, limits, streamed)| {
+            let model = Client::new(url(&server), &secret).unwrap().model("script");
+            let calls = (0..CALLS).map(async |n| {
+                let call = model.ask("word ".repeat(100 + n));
+                if streamed { call.stream().await?.finish().await } else { call.await }
+            });
+            let failed = join_all(calls).await.into_iter().filter(Result::is_err).count();
+            let scrape = ["-s", "-H", &format!("x-api-key: {secret}"), &format!("{}/metrics", url(&server))];
+            let page = Command::new("curl").arg("--noproxy").arg("*").args(scrape).output().unwrap().stdout;
+            let page = String::from_utf8(page).unwrap();
+            let count = |status| {
+                let line = page.lines().find(|line| line.contains(&format!("status=\"{status}\"")));
+                line.map_or(0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
+            };
+            let (served, refused): (usize, usize) = (count(200), count(429));
+            println!("{limits}, streamed {streamed}: {served} served, {failed} failed, {refused} met a 429");
+            failed == 0 && served == CALLS && refused * 20 < served + refused
         });
-        let failed = join_all(calls).await.into_iter().filter(Result::is_err).count();
-        let scrape = ["-s", "-H", &format!("x-api-key: {secret}"), &format!("{}/metrics", url(&server))];
-        let page = Command::new("curl").arg("--noproxy").arg("*").args(scrape).output().unwrap().stdout;
-        let page = String::from_utf8(page).unwrap();
-        let count = |status| {
-            let line = page.lines().find(|line| line.contains(&format!("status=\"{status}\"")));
-            line.map_or(0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
-        };
-        let (served, refused): (usize, usize) = (count(200), count(429));
-        println!("{limits}, streamed {streamed}: {served} served, {failed} failed, {refused} met a 429");
-        failed == 0 && served == CALLS && refused * 20 < served + refused
-    });
     assert_eq!(join_all(shares).await, [true; 8]);
 }
