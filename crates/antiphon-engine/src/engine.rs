@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::task::{Context as TaskContext, Poll};
 
 use antiphon_protocol::{ApiError, Position, Request};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use crate::chat::{Chat, Prompt};
 use crate::llama::{self, Context, Vocabulary, Weights};
 use crate::model::{Memory, Shape};
 use crate::reader::Reader;
 use crate::sampling::{Sampler, Sampling};
-use crate::scheduler::{Chunks, Job, Order, Output, Scheduler, Worker};
+use crate::scheduler::{Chunks, Job, Lane, Order, Output, Places, Priority, Scheduler, Worker};
 use crate::settings::{Settings, fitting_context};
 use crate::store::{Disk, Store, Workspace};
 use crate::{Error, fingerprint};
@@ -29,8 +29,7 @@ pub struct Engine {
     kernels: Option<&'static str>,
     sampling: Sampling,
     drafts: bool,
-    /// One for each request that runs or waits.
-    places: Arc<Semaphore>,
+    places: Places,
     worker: Worker,
 }
 
@@ -49,6 +48,12 @@ impl Engine {
     pub fn load(gguf: &Path, settings: &Settings) -> Result<Self, Error> {
         settings.check()?;
         let kernels = llama::switch_kernels(settings.kernels);
+        if let Some(unused) = llama::unused_instructions() {
+            tracing::warn!(
+                "This build is slow: it does not use this CPU's {unused}. \
+                 Build it again with RUSTFLAGS=\"-C target-cpu=native\"."
+            );
+        }
         let weights = Arc::new(Weights::load(gguf)?);
         if let Some(why) = unsuitable(&weights, kernels.is_some()) {
             return Err(Error::new(format!("cannot serve {}: {why}", gguf.display())));
@@ -78,8 +83,7 @@ impl Engine {
         let store = Store::new(context, settings.ram_cache_bytes(memory), disk.transpose()?);
         let chunks = if gpu_memory.is_some() { Chunks::GPU } else { Chunks::CPU };
         let worker = Worker::spawn(Scheduler::new(store, settings.parallel, chunks))?;
-        let places = settings.parallel.saturating_add(settings.queue).min(Semaphore::MAX_PERMITS);
-        let places = Arc::new(Semaphore::new(places));
+        let places = Places::new(settings.parallel, settings.queue);
         Ok(Self { chat, window, threads, kernels, sampling, drafts: settings.drafts, places, worker })
     }
 
@@ -111,11 +115,13 @@ impl Engine {
 
     /// Queues a reply, or fails with `overloaded_error` if the queue is full.
     ///
-    /// Prefixes are shared only within a `workspace`. Those whose lengths are in `marks` also go to disk.
+    /// Workspaces take turns, and prefixes are shared only within one. Those whose lengths are in `marks`
+    /// also go to disk.
     pub fn generate(
         &self,
         rendered: Rendered,
         workspace: &str,
+        priority: Priority,
         marks: &[usize],
     ) -> Result<Generation, ApiError> {
         let Rendered { prompt, reply } = rendered;
@@ -126,10 +132,10 @@ impl Engine {
                 "messages: the model's chat template renders this request as nothing",
             ));
         }
-        let place = Arc::clone(&self.places).try_acquire_owned();
-        let place = place.map_err(|_| ApiError::overloaded("Overloaded: the model's queue is full"))?;
+        let lane = Lane { workspace: Workspace::named(workspace), priority };
+        let place = self.places.take(lane).ok_or_else(|| ApiError::overloaded("Overloaded: the model's queue is full"))?;
         let order = Order {
-            workspace: Workspace::named(workspace),
+            lane,
             marks: marks.iter().copied().filter(|mark| (1..=prompt.tokens.len()).contains(mark)).collect(),
             prompt: prompt.tokens,
             turn_ends: prompt.turn_ends,
@@ -140,7 +146,7 @@ impl Engine {
             reader,
         };
         let (sender, outputs) = mpsc::unbounded_channel();
-        if !self.worker.submit(Job::new(order, sender, Some(place))) {
+        if !self.worker.submit(Job::new(order, sender, place)) {
             return Err(ApiError::internal("The model has stopped"));
         }
         Ok(Generation(outputs))

@@ -16,7 +16,7 @@ mod store;
 
 pub use engine::{Engine, Generation, Rendered};
 pub use error::Error;
-pub use scheduler::Output;
+pub use scheduler::{Output, Priority};
 pub use settings::Settings;
 
 /// An index into a model's vocabulary.

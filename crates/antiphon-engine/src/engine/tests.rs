@@ -10,7 +10,8 @@ fn load(settings: &Settings) -> Result<Engine, Error> {
 }
 
 fn ask(engine: &Engine, max_tokens: u64) -> Result<Generation, ApiError> {
-    engine.generate(engine.render(&Request::new("tiny", max_tokens, [Turn::user("Hello")]))?, "default", &[])
+    let rendered = engine.render(&Request::new("tiny", max_tokens, [Turn::user("Hello")]))?;
+    engine.generate(rendered, "default", Priority::Interactive, &[])
 }
 
 #[test]
@@ -23,7 +24,8 @@ fn the_most_requests_that_settings_allow_run_at_once() {
 #[test]
 fn a_full_queue_is_overloaded_until_a_place_is_free() {
     let engine = load(&Settings { parallel: 1, queue: 1, threads: Some(1), ..Settings::default() }).unwrap();
-    let places = engine.places.try_acquire_many(2).unwrap();
+    let lane = Lane { workspace: Workspace::named("default"), priority: Priority::Interactive };
+    let places = [(); 2].map(|()| engine.places.take(lane).unwrap());
     assert_eq!(ask(&engine, 1).err().map(|error| error.kind), Some(ErrorKind::Overloaded));
     drop(places);
     for _ in 0..3 {

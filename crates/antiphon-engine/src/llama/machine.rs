@@ -15,6 +15,18 @@ pub(crate) fn build_description() -> String {
     parts.map(CStr::to_string_lossy).join(" ")
 }
 
+/// An instruction set that this CPU has and llama.cpp was built without. It takes Rust's target features.
+pub(crate) fn unused_instructions() -> Option<&'static str> {
+    #[cfg(target_arch = "x86_64")]
+    let sets = [
+        ("AVX2", is_x86_feature_detected!("avx2"), cfg!(target_feature = "avx2")),
+        ("AVX-512", is_x86_feature_detected!("avx512f"), cfg!(target_feature = "avx512f")),
+    ];
+    #[cfg(not(target_arch = "x86_64"))]
+    let sets: [(&str, bool, bool); 0] = [];
+    sets.into_iter().find(|&(_, present, built)| present && !built).map(|(name, ..)| name)
+}
+
 /// The free memory of all GPUs, or `None` if there is no GPU.
 pub(crate) fn free_gpu_memory() -> Option<u64> {
     prepare();

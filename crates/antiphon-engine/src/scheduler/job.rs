@@ -1,13 +1,12 @@
 //! One request inside the engine: its tokens, and how the next ones are chosen and reported.
 
 use antiphon_protocol::{Piece, Stop, StopReason};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::share::{Lane, Place};
 use crate::draft::{Guess, Lookup};
 use crate::reader::Reader;
 use crate::sampling::Sampler;
-use crate::store::Workspace;
 use crate::{Error, Token};
 
 /// What a request reports: `Started`, any number of pieces, then `Finished`. `Failed` may end it at any point.
@@ -33,7 +32,7 @@ pub enum Output {
 
 /// What to generate, in tokens.
 pub(crate) struct Order {
-    pub workspace: Workspace,
+    pub lane: Lane,
     pub prompt: Vec<Token>,
     /// Prefix lengths at which later prompts are likely to part from this one.
     pub turn_ends: Vec<usize>,
@@ -47,7 +46,7 @@ pub(crate) struct Order {
 }
 
 pub(crate) struct Job {
-    pub(super) workspace: Workspace,
+    pub(super) lane: Lane,
     /// The prompt, then the reply so far.
     pub(super) tokens: Vec<Token>,
     pub(super) prompt_len: usize,
@@ -67,19 +66,19 @@ pub(crate) struct Job {
     end: Option<Result<Stop, Error>>,
     /// Unbounded so that a slow client stalls no one. It holds at most one window of text.
     outputs: UnboundedSender<Output>,
-    _place: Option<OwnedSemaphorePermit>,
+    _place: Place,
 }
 
 impl Job {
     /// Does the set-up that needs no model, so call it off the scheduler's thread.
-    pub fn new(order: Order, outputs: UnboundedSender<Output>, place: Option<OwnedSemaphorePermit>) -> Self {
+    pub fn new(order: Order, outputs: UnboundedSender<Output>, place: Place) -> Self {
         let prompt_len = order.prompt.len();
         let limit = match prompt_len.saturating_add(order.max_tokens) {
             asked if asked <= order.window => (asked, StopReason::MaxTokens),
             _ => (order.window, StopReason::ModelContextWindowExceeded),
         };
         let mut job = Self {
-            workspace: order.workspace,
+            lane: order.lane,
             lookup: order.drafts.then(|| Lookup::new(&order.prompt)),
             tokens: order.prompt,
             prompt_len,

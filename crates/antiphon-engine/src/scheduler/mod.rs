@@ -5,6 +5,7 @@
 
 mod job;
 mod plan;
+mod share;
 mod thread;
 
 use std::collections::VecDeque;
@@ -14,6 +15,8 @@ pub use job::Output;
 pub(crate) use job::{Job, Order};
 use plan::Demand;
 pub(crate) use plan::{Chunks, MAX_OUTPUTS, MAX_PASS};
+pub use share::Priority;
+pub(crate) use share::{Lane, Places};
 pub(crate) use thread::Worker;
 
 use crate::Error;
@@ -30,13 +33,15 @@ const WORTH_SHARING: usize = 32;
 const MAX_OVERTAKES: usize = 16;
 /// One pass in this many serves the oldest prompt first.
 const OLDEST_FIRST_EVERY: u64 = 4;
+/// Beside interactive requests, background ones take part in one pass in this many.
+const BACKGROUND_EVERY: u64 = 32;
 
 pub(crate) struct Scheduler<M> {
     store: Store<M>,
     parallel: usize,
     chunks: Chunks,
     waiting: VecDeque<Job>,
-    /// Oldest first.
+    /// By priority, then oldest first.
     running: Vec<(Seq, Job)>,
     /// Whether anything has happened that could let a waiting request start.
     may_admit: bool,
@@ -98,6 +103,7 @@ impl<M: Model> Scheduler<M> {
     }
 
     fn admit(&mut self) {
+        self.make_way();
         let mut short_of_room = Vec::new();
         let mut spare = self.spare_cells();
         let mut at = 0;
@@ -118,11 +124,32 @@ impl<M: Model> Scheduler<M> {
         }
     }
 
+    /// Orders the queue, and pauses requests that hold more than their share until its first can start.
+    fn make_way(&mut self) {
+        loop {
+            let lanes: Vec<_> = self.running.iter().map(|(_, job)| job.lane).collect();
+            share::take_turns(&mut self.waiting, &lanes);
+            let Some(first) = self.waiting.front() else { return };
+            let Some(at) = share::who_makes_way(&lanes, first.lane) else { return };
+            let has_room = lanes.len() < self.parallel && self.cells_wanted(first) <= self.spare_cells();
+            if has_room || self.follows_a_running_prompt(0) {
+                return;
+            }
+            self.pause(at);
+        }
+    }
+
+    fn pause(&mut self, at: usize) {
+        let (seq, job) = self.running.remove(at);
+        self.store.park(seq);
+        self.waiting.push_front(job);
+    }
+
     /// Whether a running request is about to compute the start of this waiting one.
     fn follows_a_running_prompt(&mut self, at: usize) -> bool {
         let job = &self.waiting[at];
-        let leaders = self.running.iter_mut().filter(|(_, leader)| leader.workspace == job.workspace);
-        for (seq, leader) in leaders {
+        let may_lead = |lane: Lane| lane.workspace == job.lane.workspace && lane.priority <= job.lane.priority;
+        for (seq, leader) in self.running.iter_mut().filter(|(_, leader)| may_lead(leader.lane)) {
             let common = common_prefix(&leader.tokens[..leader.prompt_len], job.reusable());
             if common >= WORTH_SHARING && common > self.store.len(*seq) {
                 if !leader.awaited.contains(&common) {
@@ -144,14 +171,14 @@ impl<M: Model> Scheduler<M> {
 
     fn cells_wanted(&self, job: &Job) -> usize {
         let can_share = self.store.shape().memory == Memory::Full;
-        let sources = self.running.iter().filter(|(_, other)| can_share && other.workspace == job.workspace);
+        let sources = self.running.iter().filter(|(_, other)| can_share && other.lane.workspace == job.lane.workspace);
         let shared =
             sources.map(|(seq, other)| common_prefix(&other.tokens[..self.store.len(*seq)], job.reusable()));
         final_len(job) - shared.max().unwrap_or(0)
     }
 
     fn start(&mut self, mut job: Job) {
-        let Some(opened) = self.store.open(job.workspace, job.reusable()) else {
+        let Some(opened) = self.store.open(job.lane.workspace, job.reusable()) else {
             job.fail(Error::new("the engine has no sequence left"));
             return job.finish();
         };
@@ -161,7 +188,8 @@ impl<M: Model> Scheduler<M> {
             job.checkpoints.push(opened.agreed);
         }
         job.start(reused);
-        self.running.push((opened.seq, job));
+        let at = self.running.partition_point(|(_, other)| other.lane.priority <= job.lane.priority);
+        self.running.insert(at, (opened.seq, job));
     }
 
     /// One run for each request that gets tokens in this pass, with cells free for them all.
@@ -186,13 +214,16 @@ impl<M: Model> Scheduler<M> {
                 runs.retain(|run| !run.tokens.is_empty());
                 return runs;
             }
-            let Some((seq, newest)) = self.running.pop() else { return Vec::new() };
-            self.store.park(seq);
-            self.waiting.push_front(newest);
+            let Some(newest) = self.running.len().checked_sub(1) else { return Vec::new() };
+            self.pause(newest);
         }
     }
 
     fn demand(&self, seq: Seq, job: &Job) -> Demand {
+        let is_outranked = self.running.first().is_some_and(|(_, first)| first.lane.priority < job.lane.priority);
+        if is_outranked && !self.passes.is_multiple_of(BACKGROUND_EVERY) {
+            return Demand::default();
+        }
         let len = self.store.len(seq);
         let pending = job.due().len() - len;
         let needs_checkpoints = self.store.shape().memory != Memory::Full;
@@ -255,7 +286,7 @@ fn commit<M: Model>(store: &mut Store<M>, job: &mut Job, run: &Run, first_index:
         store.checkpoint(run.seq);
     }
     for mark in job.marks.extract_if(.., |mark| *mark <= len) {
-        store.mark(job.workspace, &job.tokens[..mark]);
+        store.mark(job.lane.workspace, &job.tokens[..mark]);
     }
     if len >= job.prompt_len {
         job.send_pieces();

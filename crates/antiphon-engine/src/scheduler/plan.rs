@@ -24,7 +24,7 @@ impl Chunks {
 }
 
 /// What one request has left to compute.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Demand {
     pub pending: usize,
     /// How many of those come before its next checkpoint, where a pass has to end.
@@ -55,7 +55,7 @@ pub(super) fn grants(demands: &[Demand], chunks: Chunks, oldest_turn: bool) -> V
     if !oldest_turn {
         long.sort_by_key(|&at| demands[at].to_go);
     }
-    let mut budget = if short.is_empty() { chunks.alone } else { chunks.beside_replies };
+    let mut budget = if room == MAX_PASS { chunks.alone } else { chunks.beside_replies };
     for at in long {
         let allowed = demands[at].allowed;
         // A small remainder would make a slow pass of its own, so it comes along.

@@ -6,7 +6,7 @@ use antiphon_protocol::{Piece, StopReason};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::fake::FakeReader;
-use super::{Chunks, Job, Order, Output, Scheduler};
+use super::{Chunks, Job, Lane, Order, Output, Priority, Scheduler};
 use crate::Token;
 use crate::model::Model;
 use crate::reader::Reader;
@@ -30,6 +30,7 @@ pub fn text(seed: u64, len: usize) -> Vec<Token> {
 #[derive(Clone, Debug, Default)]
 pub struct Ask {
     pub workspace: &'static str,
+    pub priority: Priority,
     pub prompt: Vec<Token>,
     pub turn_ends: Vec<usize>,
     pub marks: Vec<usize>,
@@ -67,7 +68,7 @@ impl Ask {
         reader: Box<dyn Reader>,
     ) -> Answer {
         let order = Order {
-            workspace: Workspace::named(self.workspace),
+            lane: Lane { workspace: Workspace::named(self.workspace), priority: self.priority },
             prompt: self.prompt.clone(),
             turn_ends: self.turn_ends.clone(),
             marks: self.marks.clone(),
@@ -78,7 +79,7 @@ impl Ask {
             reader,
         };
         let (sender, outputs) = mpsc::unbounded_channel();
-        scheduler.submit(Job::new(order, sender, None));
+        scheduler.submit(Job::new(order, sender, Default::default()));
         Answer { outputs, reused: None, tokens: Vec::new(), stop: None }
     }
 

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use antiphon_protocol::StopReason;
 
-use super::Scheduler;
 use super::fake::{self, FakeModel, FakeReader};
 use super::rig::{self, Ask, run_dry, text};
+use super::{Priority, Scheduler};
 use crate::Token;
 use crate::model::{Memory, Shape, common_prefix};
 use crate::reader::Reader;
@@ -59,6 +59,7 @@ fn random_ask(rng: &mut fastrand::Rng, history: &[(&str, Vec<Token>)], window: u
     ask.marks = (0..rng.usize(..3)).map(|_| rng.usize(1..=prompt.len())).collect();
     Ask {
         workspace: ["red", "red", "blue"][rng.usize(..3)],
+        priority: if rng.u8(..4) == 0 { Priority::Background } else { Priority::Interactive },
         temperature: [0.0, 1.0][rng.usize(..2)],
         grammar: rng.bool(),
         drafts: rng.u8(..4) > 0,
@@ -306,4 +307,37 @@ fn only_the_latest_checkpoints_of_a_displaced_conversation_are_saved() {
     assert!(scheduler.store.make_room(2048));
     assert_eq!(scheduler.store.model().saves, 4 + 2, "the end of each reply, and two of four checkpoints");
     assert_eq!(turns[3].run(&mut scheduler).reused, Some(1597));
+}
+
+#[test]
+fn a_workspace_that_floods_the_engine_makes_way_for_another() {
+    let mut scheduler = scheduler(Memory::Full, 8192, 0, None);
+    let ask = |workspace, seed| Ask { workspace, ..Ask::new(&text(seed, 20), 200) };
+    let mut flood: Vec<_> = (0..20).map(|seed| ask("red", seed).submit(&mut scheduler)).collect();
+    scheduler.step();
+    let mut others: Vec<_> = (20..24).map(|seed| ask("blue", seed).submit(&mut scheduler)).collect();
+    (0..10).for_each(|_| scheduler.step());
+    let started = others.iter_mut().map(|answer| answer.read().reused).filter(Option::is_some).count();
+    assert_eq!(started, rig::PARALLEL / 2);
+    run_dry(&mut scheduler);
+    assert!(flood.iter_mut().chain(&mut others).all(|answer| answer.read().tokens.len() == 200));
+    assert!(scheduler.store.model().computed <= 24 * 220, "a paused reply was computed again");
+}
+
+#[test]
+fn background_work_yields_its_place_its_cells_and_nearly_all_passes() {
+    let background = |seed, len| Ask { priority: Priority::Background, ..Ask::new(&text(seed, len), 300) };
+    for lens in [&[20; rig::PARALLEL][..], &[1700]] {
+        let mut scheduler = scheduler(Memory::Full, 2048, PLENTY, None);
+        let mut batch: Vec<_> =
+            (1..).zip(lens).map(|(seed, &len)| background(seed, len).submit(&mut scheduler)).collect();
+        scheduler.step();
+        let before = scheduler.store.model().computed;
+        let mut answer = Ask::new(&text(0, 200), 64).submit(&mut scheduler);
+        (0..64).for_each(|_| scheduler.step());
+        assert_eq!(answer.read().tokens.len(), 64);
+        assert!(scheduler.store.model().computed - before <= 264 + 2 * rig::PARALLEL);
+        run_dry(&mut scheduler);
+        assert!(batch.iter_mut().all(|answer| answer.read().tokens.len() == 300));
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use antiphon_engine::{Engine, Output, Rendered};
+use antiphon_engine::{Engine, Output, Priority, Rendered};
 use antiphon_protocol::{ApiError, Position, Request};
 use futures_util::{StreamExt, stream};
 
@@ -53,7 +53,8 @@ impl Prompt for LocalPrompt {
 
     fn start(self: Box<Self>, job: Job) -> Pending<Steps> {
         let marks: Vec<_> = job.marked.iter().map(|&tokens| tokens as usize).collect();
-        let queued = self.engine.generate(self.rendered, &job.workspace, &marks).map_err(Refusal::from);
+        let priority = if job.background { Priority::Background } else { Priority::Interactive };
+        let queued = self.engine.generate(self.rendered, &job.workspace, priority, &marks).map_err(Refusal::from);
         ready(queued.map(|mut reply| stream::poll_fn(move |task| reply.poll_next(task)).map(step).boxed()))
     }
 }
