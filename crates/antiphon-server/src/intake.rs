@@ -58,10 +58,10 @@ fn accept(
     model: &Model,
     id: &str,
 ) -> Result<Accepted, ApiError> {
-    let Exchange { server, caller, log, background, .. } = exchange;
+    let Exchange { caller, background, .. } = exchange;
     let (request, prompt) = prepare(exchange, json, backend, model)?;
     let keys = CacheKeys::new(caller.workspace(), id, &request, model.rules());
-    inspector::parsed(server, log, caller, model, &request, &keys);
+    inspector::parsed(exchange, &keys, id, &request, model.rules());
     model.check_fit(&*prompt)?;
     Ok(Accepted {
         prompt,

@@ -13,18 +13,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Instant, SystemTime};
 
 use antiphon_protocol::{Block, CacheKeys, Fingerprint, Request, Role, Rules, fresh_id};
+use serde::Deserialize;
 
 use self::history::{Earlier, Entry, History, Sent};
 pub(crate) use self::progress::Progress;
 use crate::caller::Caller;
+use crate::exchange::Exchange;
 use crate::log::{Log, Record, clip};
-use crate::{Model, Server};
 
 /// A larger body is relayed and listed, but not parsed.
 const MAX_RELAYED_BYTES: usize = 8 << 20;
 
 /// What the inspector keeps of each request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Inspection {
     /// Nothing, and there is no page.
     Off,
@@ -52,23 +54,18 @@ pub(crate) struct Inspector {
 }
 
 /// Lists a request that a backend will answer. `keys` are those made for the ledger.
-pub(crate) fn parsed(
-    server: &Server,
-    log: &Log,
-    caller: &Caller,
-    model: &Model,
-    request: &Request,
-    keys: &CacheKeys,
-) {
+pub(crate) fn parsed(exchange: &Exchange, keys: &CacheKeys, model: &str, request: &Request, rules: Rules) {
+    let Exchange { server, log, caller, .. } = exchange;
     let inspector = &server.inspector;
     if let Some(progress) = inspector.follow(log) {
-        let print = inspector.fingerprint(keys, model.id(), request, model.rules());
+        let print = inspector.fingerprint(keys, model, request, rules);
         inspector.add(log, caller, progress, Some((request, print)));
     }
 }
 
 /// Lists a request that is relayed. This parses the body, so it takes time in proportion to it.
-pub(crate) fn relayed(server: &Server, log: &Log, caller: &Caller, body: &[u8]) {
+pub(crate) fn relayed(exchange: &Exchange, body: &[u8]) {
+    let Exchange { server, log, caller, .. } = exchange;
     let inspector = &server.inspector;
     let Some(progress) = inspector.follow(log) else { return };
     let request = (body.len() <= MAX_RELAYED_BYTES).then(|| serde_json::from_slice::<Request>(body).ok());

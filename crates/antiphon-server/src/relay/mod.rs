@@ -139,7 +139,7 @@ fn outgoing(exchange: &Exchange, Outline { json, model, model_span, .. }: Outlin
     edits.sort_by_key(|(span, _)| span.start);
     let body = if edits.is_empty() { json } else { splice(&json, edits).into() };
     if exchange.endpoint == Endpoint::Messages {
-        inspector::relayed(&exchange.server, &exchange.log, &exchange.caller, &body);
+        inspector::relayed(exchange, &body);
     }
     body
 }

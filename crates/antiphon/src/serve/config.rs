@@ -8,9 +8,11 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use antiphon_protocol::Prices;
+use antiphon_server::Inspection;
 use anyhow::ensure;
 use clap::builder::BoolishValueParser;
 use serde::Deserialize;
+use serde::de::value::{self, StrDeserializer};
 
 use self::backends::{Anthropic, Bedrock, List, Local, OpenAi, Script, Secret, Vertex, entries, is_pattern};
 use crate::config::{File, one_or_many};
@@ -83,6 +85,10 @@ pub struct Config {
     /// The most that the files and unfinished batches of one workspace may take [default: 10240]
     #[arg(long, env = "ANTIPHON_STORAGE_QUOTA_MIB", value_name = "N")]
     pub storage_quota_mib: Option<u64>,
+    /// What the page at /inspector keeps of prompts; with `text` it quotes what changed [default: hashes]
+    #[arg(long, env = "ANTIPHON_INSPECTOR", value_name = "hashes|text|off")]
+    #[arg(value_parser = |word: &str| Inspection::deserialize(StrDeserializer::<value::Error>::new(word)))]
+    pub inspector: Option<Inspection>,
     /// By the id of a model.
     #[arg(skip)]
     pub prices: BTreeMap<String, Prices>,
@@ -206,6 +212,7 @@ impl Config {
             batch_concurrency: self.batch_concurrency.or(file.batch_concurrency),
             storage_quota_mib: self.storage_quota_mib.or(file.storage_quota_mib),
             max_connections: self.max_connections.or(file.max_connections),
+            inspector: self.inspector.or(file.inspector),
             prices: file.prices,
             data_dir: self.data_dir.or(file.data_dir),
             model_table: self.model_table.or(file.model_table),

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 
+use antiphon_server::Inspection;
 use clap::Parser;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -12,7 +13,7 @@ use super::{Config, backend};
 use crate::config::Location;
 use crate::terminal;
 
-/// What `antiphon serve` would run, but on a free loopback port and without keys or a log.
+/// What `antiphon serve` would run, but on a free loopback port and without keys, a log or an inspector.
 pub struct Embedded {
     url: String,
     stop: oneshot::Sender<()>,
@@ -30,7 +31,7 @@ impl Embedded {
     pub async fn start(file: &Location) -> anyhow::Result<Self> {
         let config = Environment::try_parse_from(["serve"])?.config.with_file(file.load()?)?;
         terminal::note("Loading the model for this run. `antiphon serve` would keep it loaded.");
-        let server = backend(config).await?;
+        let server = backend(config).await?.inspector(Inspection::Off);
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", listener.local_addr()?);
         let (stop, stopped) = oneshot::channel();

@@ -10,7 +10,7 @@ mod signal;
 use std::io::{self, IsTerminal, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use antiphon_server::{MAX_CONNECTIONS, Server, check_exposure};
+use antiphon_server::{INSPECTOR_PATH, Inspection, MAX_CONNECTIONS, Server, check_exposure};
 use anyhow::Context;
 use serde_json::json;
 use tokio::net::{TcpListener, TcpSocket};
@@ -59,15 +59,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let listener = listener.with_context(|| format!("cannot listen on {host} port {port}"))?;
     let (table, prices) = (catalog::model_table(&config)?, std::mem::take(&mut config.prices));
     let connections = connections::make_room(config.max_connections.map_or(MAX_CONNECTIONS, usize::from));
+    let inspection = config.inspector.unwrap_or_default();
     let server = backend(config).await?.database(accounts.database).keys(accounts.keys);
-    let server = server.price_table(table).max_connections(connections);
+    let server = server.price_table(table).max_connections(connections).inspector(inspection);
     let server = prices.into_iter().fold(server, |server, (model, prices)| server.price(model, prices));
     let server = keys.iter().fold(server, |server, key| server.api_key(key));
 
     let stop = signal::stop().context("cannot listen for signals")?;
     let model = server.default_model();
     // A server whose output nobody reads is still a server.
-    _ = write!(io::stdout(), "{}", greeting(listener.local_addr()?, model.as_deref(), has_keys));
+    _ = write!(io::stdout(), "{}", greeting(listener.local_addr()?, model.as_deref(), has_keys, inspection));
     Ok(server.serve(listener, stop).await?)
 }
 
@@ -104,7 +105,7 @@ async fn bind(host: &str, port: u16, has_keys: bool) -> io::Result<TcpListener> 
 }
 
 /// The first line ends with the URL, for programs that asked for any free port.
-fn greeting(mut address: SocketAddr, model: Option<&str>, has_keys: bool) -> String {
+fn greeting(mut address: SocketAddr, model: Option<&str>, has_keys: bool, inspection: Inspection) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() {
             Ipv4Addr::LOCALHOST.into()
@@ -116,12 +117,16 @@ fn greeting(mut address: SocketAddr, model: Option<&str>, has_keys: bool) -> Str
         true => (", with your key in ANTIPHON_API_KEY", r#" -H "x-api-key: $ANTIPHON_API_KEY""#),
         false => ("", ""),
     };
+    let inspector = match inspection {
+        Inspection::Off => String::new(),
+        _ => format!("See where its tokens go at http://{address}{INSPECTOR_PATH}\n"),
+    };
     let example = model.unwrap_or(EXAMPLE_MODEL);
     let body =
         json!({"model": example, "max_tokens": 100, "messages": [{"role": "user", "content": "Hello"}]});
     format!(
         "Serving {} at http://{address}\nTry it{hint}:\n  curl 'http://{address}/v1/messages'{key} \
-         -H 'anthropic-version: 2023-06-01' -H 'content-type: application/json' -d '{}'\n",
+         -H 'anthropic-version: 2023-06-01' -H 'content-type: application/json' -d '{}'\n{inspector}",
         model.unwrap_or("upstream models").escape_debug(),
         body.to_string().replace('\'', r"'\''"),
     )
