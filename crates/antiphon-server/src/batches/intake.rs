@@ -173,6 +173,8 @@ impl Reader {
             ));
         } else if !params.get().starts_with('{') {
             return Err(refuse(".params", &"Input should be a valid dictionary"));
+        } else if params.get().len() > body::MAX_MB << 20 {
+            return Err(refuse(".params", &format_args!("A request may take {} MB", body::MAX_MB)));
         }
         let params = Box::<str>::from(params).into_boxed_bytes();
         let fields = Params::read(&params);
