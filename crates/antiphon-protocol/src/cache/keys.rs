@@ -1,5 +1,7 @@
 //! Hashes the prefixes of a request.
 
+use serde_json::Value;
+
 use super::layout::{self, Item, Tier};
 use crate::{Block, CacheMissKind, Position, Request, Rules, Ttl};
 
@@ -55,7 +57,36 @@ pub(super) fn chain(key: Key, bytes: &[u8]) -> Key {
 }
 
 pub(super) fn digest(item: &Item) -> Key {
-    chain(Key::default(), item.content().to_string().as_bytes())
+    let mut bytes = Vec::new();
+    spell(&item.content(), &mut bytes);
+    chain(Key::default(), &bytes)
+}
+
+/// Writes a value so that no other is written alike. Unlike JSON, this need not search text for escapes.
+fn spell(value: &Value, bytes: &mut Vec<u8>) {
+    fn part(bytes: &mut Vec<u8>, kind: u8, length: usize, text: &str) {
+        bytes.push(kind);
+        bytes.extend_from_slice(&(length as u64).to_le_bytes());
+        bytes.extend_from_slice(text.as_bytes());
+    }
+    match value {
+        Value::String(text) => part(bytes, b'"', text.len(), text),
+        Value::Array(items) => {
+            part(bytes, b'[', items.len(), "");
+            items.iter().for_each(|item| spell(item, bytes));
+        }
+        Value::Object(object) => {
+            part(bytes, b'{', object.len(), "");
+            for (key, value) in object {
+                part(bytes, b':', key.len(), key);
+                spell(value, bytes);
+            }
+        }
+        scalar => {
+            let text = scalar.to_string();
+            part(bytes, b'=', text.len(), &text);
+        }
+    }
 }
 
 impl CacheKeys {
