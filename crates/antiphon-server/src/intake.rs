@@ -45,10 +45,19 @@ pub(crate) async fn answer(
         return Ok(Json(TokenCount { input_tokens, ..TokenCount::default() }).into_response());
     }
     let id = choice.id.clone();
-    let accepting = exchange.off_the_workers(move |exchange| accept(exchange, &json, &*backend, &model, &id));
-    let accepted = accepting.await?;
+    let is_quick = backend.prepares_quickly() && json.len() == exchange.body.len() && is_plain(&json);
+    let work = move |exchange: &Exchange| accept(exchange, &json, &*backend, &model, &id);
+    let accepted = if is_quick { exchange.pass(work).await } else { exchange.off_the_workers(work).await }?;
     exchange.admit(choice, uncached_tokens(exchange, &accepted)).await?;
     Ok(generate(server.clone(), log.clone(), accepted).await?)
+}
+
+/// Whether a body surely holds no PDF and no example to match against a schema, even spelt with escapes.
+/// Those can take long however small they are.
+fn is_plain(json: &[u8]) -> bool {
+    ["base64", "input_examples", r"\u00"]
+        .iter()
+        .all(|word| memchr::memmem::find(json, word.as_bytes()).is_none())
 }
 
 fn accept(

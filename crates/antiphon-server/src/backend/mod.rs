@@ -42,6 +42,11 @@ pub trait Backend: Send + Sync + 'static {
     /// no `max_tokens`. The server itself refuses a prompt that exceeds the model's window.
     fn prepare(&self, request: &Request, model: &Model) -> Result<Box<dyn Prompt>, ApiError>;
 
+    /// Whether `prepare` only copies the request, so that a small one is not worth another thread.
+    fn prepares_quickly(&self) -> bool {
+        false
+    }
+
     /// Whether the backend can take requests now. It resolves within a few seconds.
     fn probe(&self) -> Pending<()> {
         ready(Ok(()))

@@ -80,6 +80,10 @@ impl Backend for OpenAi {
         Ok(Box::new(Completion::new(self.upstream.clone(), offer, request)?))
     }
 
+    fn prepares_quickly(&self) -> bool {
+        true
+    }
+
     fn probe(&self) -> Pending<()> {
         let upstream = self.upstream.clone();
         async move { engine::list(&upstream).await.map(drop) }.boxed()
