@@ -7,10 +7,7 @@ use antiphon_client::{Client, Message, Model, Reply, StopReason};
 use crate::config::Location;
 use crate::connection::Connection;
 use crate::question::Question;
-use crate::terminal;
-
-/// The exit code when a reply came but is not a whole answer.
-const INCOMPLETE: u8 = 3;
+use crate::{INCOMPLETE, terminal};
 
 /// Ask one question, and stream the answer
 #[derive(clap::Args)]

@@ -13,12 +13,16 @@ use antiphon_protocol::{
 };
 use anyhow::Context as _;
 
-use crate::input::{MAX_BODY_BYTES, read_bounded};
+use crate::input::{self, MAX_BODY_BYTES, read_bounded};
 
 /// The exit code when there is no verdict, as for a bad flag.
 const TROUBLE: u8 = 2;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  antiphon check body.json
+  antiphon check turn-2.json turn-1.json
+  antiphon check --api-version 2026-10-21 --beta compact-2026-09-04 - < body.json")]
 pub struct Args {
     /// The request body, or - for stdin
     file: PathBuf,
@@ -80,8 +84,8 @@ fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
 
 fn model_table(path: Option<&Path>) -> anyhow::Result<ModelTable> {
     let Some(path) = path else { return Ok(ModelTable::builtin().clone()) };
-    let extend = || anyhow::Ok(ModelTable::builtin().extended(&std::fs::read_to_string(path)?)?);
-    extend().with_context(|| format!("cannot read the model table {}", path.display()))
+    let extended = ModelTable::builtin().extended(&input::text(path)?);
+    extended.with_context(|| format!("cannot read the model table {}", path.display()))
 }
 
 fn judge(

@@ -2,12 +2,12 @@
 //!
 //! It is never looked for in the working folder, so a checkout cannot bring settings with it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
 use serde::{Deserialize, Deserializer};
 
-use crate::{agent, serve};
+use crate::{agent, input, serve};
 
 /// Where the file is.
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ impl Location {
         else {
             return Ok(File::default());
         };
-        let file = File::parse(&read(&path)?).with_context(|| path.display().to_string())?;
+        let file = File::parse(&input::text(&path)?).with_context(|| path.display().to_string())?;
         let mut folder = std::path::absolute(path)?;
         folder.pop();
         Ok(File { folder, ..file })
@@ -59,12 +59,6 @@ impl File {
 /// Where caches and conversations are kept unless a setting says otherwise.
 pub fn data_dir() -> Option<PathBuf> {
     Some(dirs::data_local_dir()?.join("antiphon"))
-}
-
-/// The text of a file that a setting names.
-pub fn read(path: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {

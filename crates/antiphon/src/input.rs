@@ -1,4 +1,4 @@
-//! Reads what a command is given as a file, where `-` is stdin.
+//! Reads a file that a command or a setting names, where `-` is stdin.
 
 use std::io::{IsTerminal, Read};
 use std::path::Path;
@@ -9,25 +9,30 @@ use serde::de::DeserializeOwned;
 /// The API's limit on a request body.
 pub const MAX_BODY_BYTES: usize = 128 << 20;
 
+pub fn open(path: &Path) -> anyhow::Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(std::io::stdin()));
+    }
+    Ok(Box::new(std::fs::File::open(path).with_context(|| unreadable(path))?))
+}
+
 /// Reads no more than it takes to know that the input is too large for a request.
 pub fn read_bounded(path: &Path) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let mut take = |source: &mut dyn Read| source.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut bytes);
-    let outcome = if path == Path::new("-") {
-        take(&mut std::io::stdin())
-    } else {
-        std::fs::File::open(path).and_then(|mut file| take(&mut file))
-    };
-    outcome.with_context(|| format!("cannot read {}", name(path)))?;
+    open(path)?.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut bytes).with_context(|| unreadable(path))?;
     Ok(bytes)
 }
 
-/// The text, without the byte order mark that some editors put first.
 pub fn text(path: &Path) -> anyhow::Result<String> {
     let bytes = read_bounded(path)?;
     ensure!(bytes.len() <= MAX_BODY_BYTES, "{} is larger than {} MiB", name(path), MAX_BODY_BYTES >> 20);
     let text = str::from_utf8(&bytes).with_context(|| format!("{} is not UTF-8 text", name(path)))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(without_bom(text).to_owned())
+}
+
+/// Drops the byte order mark that some editors put first.
+pub fn without_bom(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}')
 }
 
 /// What is piped in, and then what was given as an argument.
@@ -42,6 +47,10 @@ pub fn json<T: DeserializeOwned>(path: &Path, what: &str) -> anyhow::Result<T> {
     serde_json::from_str(&text(path)?).with_context(|| format!("{} is not {what}", name(path)))
 }
 
-fn name(path: &Path) -> String {
+fn unreadable(path: &Path) -> String {
+    format!("cannot read {}", name(path))
+}
+
+pub fn name(path: &Path) -> String {
     if path == Path::new("-") { "stdin".into() } else { path.display().to_string() }
 }

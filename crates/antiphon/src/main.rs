@@ -3,7 +3,9 @@
 mod accounts;
 mod agent;
 mod ask;
+mod batch;
 mod check;
+mod completions;
 mod config;
 mod connection;
 mod count;
@@ -20,13 +22,22 @@ mod terminal;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::terminal::forgive_closed_pipe;
+
+/// The exit code when the server answered, but not with all that was asked for.
+const INCOMPLETE: u8 = 3;
 
 /// The Anthropic Messages API, both ends.
 #[derive(Parser)]
 #[command(name = "antiphon", version)]
+#[command(after_help = "Examples:
+  antiphon serve
+  antiphon ask 'Why is the sky blue?'
+  antiphon launch claude
+
+Each command's --help has more.")]
 enum Command {
     /// Serve the Messages API from a local model or a script
     Serve(Box<serve::Args>),
@@ -39,9 +50,11 @@ enum Command {
     Ask(Box<ask::Args>),
     Send(send::Args),
     Count(Box<count::Args>),
+    Batch(batch::Args),
     Agent(Box<agent::Args>),
     /// Run another agent on a local model
     Launch(launch::Args),
+    Completions(completions::Args),
     /// Run one of the agent's shell commands
     #[command(hide = true)]
     Supervise {
@@ -60,8 +73,10 @@ impl Command {
             Self::Ask(args) => return block_on(ask::run(*args)).or_else(forgive_closed_pipe),
             Self::Send(args) => block_on(send::run(args)).or_else(forgive_closed_pipe)?,
             Self::Count(args) => block_on(count::run(*args)).or_else(forgive_closed_pipe)?,
+            Self::Batch(args) => return block_on(batch::run(args)).or_else(forgive_closed_pipe),
             Self::Agent(args) => return block_on(agent::run(*args)).or_else(forgive_closed_pipe),
             Self::Launch(args) => return block_on(launch::run(args)),
+            Self::Completions(args) => completions::run(&args, Self::command()).or_else(forgive_closed_pipe)?,
             Self::Supervise { script } => return Ok(shell::supervise(&script)),
         }
         Ok(ExitCode::SUCCESS)
@@ -82,4 +97,34 @@ fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Resu
     // Blocking work that the command abandoned, such as a download, must not keep the process alive.
     runtime.shutdown_background();
     outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The arguments of `antiphon` in a line of shell.
+    fn arguments(example: &str) -> Vec<&str> {
+        let pieces = example[example.find("antiphon").unwrap()..].split('\'').enumerate();
+        let words = pieces.flat_map(|(index, piece)| match index % 2 {
+            0 => piece.split([' ', ')']).filter(|word| !word.is_empty()).collect(),
+            _ => vec![piece],
+        });
+        words.take_while(|word| !["|", "<", ">", "#"].contains(word)).collect()
+    }
+
+    #[test]
+    fn every_command_has_examples_and_they_parse() {
+        let root = Command::command();
+        for command in root.get_subcommands().filter(|it| !it.is_hide_set()).chain([&root]) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples = help.lines().skip_while(|line| *line != "Examples:").skip(1);
+            let examples: Vec<_> = examples.take_while(|line| !line.is_empty()).collect();
+            assert!(!examples.is_empty(), "{} has no examples", command.get_name());
+            for example in examples {
+                let fault = Command::try_parse_from(arguments(example)).err();
+                assert!(fault.is_none(), "{example}: {}", fault.unwrap());
+            }
+        }
+    }
 }

@@ -10,6 +10,10 @@ const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left";
 const SPINNER: &str = "{msg} {spinner} {elapsed}";
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  antiphon pull
+  antiphon pull HuggingFaceTB/SmolLM2-360M-Instruct:q8_0
+  antiphon pull ./folder-of-safetensors")]
 pub struct Args {
     /// A GGUF file, a folder, or a Hugging Face repository; the last two may end in :QUANT
     #[arg(default_value = source::DEFAULT_MODEL)]

@@ -7,6 +7,9 @@ use crate::{input, terminal};
 
 /// Send a request body as it is, and print the final message as JSON
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  antiphon send body.json | jq .usage
+  jq '.max_tokens = 50' body.json | antiphon send --base-url http://gpu-box:8787 -")]
 pub struct Args {
     /// The request body, or - for stdin
     file: PathBuf,

@@ -37,7 +37,12 @@ pub fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
 
 /// The same on one line.
 pub fn print_json_line(value: &impl serde::Serialize) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", escape_controls(&serde_json::to_string(value)?))
+    io::stdout().write_all(json_line(value)?.as_bytes())
+}
+
+/// What [`print_json_line`] writes.
+pub fn json_line(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    Ok(escape_controls(&serde_json::to_string(value)?) + "\n")
 }
 
 /// JSON escapes only the C0 codes, and some terminals obey the C1 codes too.

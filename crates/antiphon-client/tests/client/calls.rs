@@ -97,9 +97,8 @@ async fn models_are_listed_across_pages_and_an_id_stays_one_segment() {
     let ids: Vec<_> = mock.client().models().await.unwrap().into_iter().map(|it| it.id).collect();
     assert_eq!(ids, ["a&b", "c"]);
     mock.client().model("org/name?x").info().await.unwrap();
-    let uris: Vec<_> = mock.requests().iter().map(|it| it.uri().to_string()).collect();
     assert_eq!(
-        uris,
+        mock.uris(),
         ["/v1/models?limit=1000", "/v1/models?limit=1000&after_id=a%26b", "/v1/models/org%2Fname%3Fx"]
     );
 }

@@ -2,8 +2,11 @@
 
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
+mod bulk;
 mod calls;
+mod clouds;
 mod examples;
 mod faults;
 mod mock;
+mod recordings;
 mod run_example;

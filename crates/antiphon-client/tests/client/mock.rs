@@ -16,13 +16,17 @@ pub struct Mock {
 
 impl Mock {
     pub async fn start(responses: impl IntoIterator<Item = Response<String>>) -> Self {
+        Self::binary(responses.into_iter().map(|response| response.map(String::into_bytes))).await
+    }
+
+    pub async fn binary(responses: impl IntoIterator<Item = Response<Vec<u8>>>) -> Self {
         let responses: Arc<Vec<_>> = Arc::new(responses.into_iter().collect());
         let requests = Arc::<Mutex<Vec<_>>>::default();
         let seen = Arc::clone(&requests);
         let answer = async move |parts, body: String| {
             let mut seen = seen.lock().unwrap();
             seen.push(Request::from_parts(parts, body));
-            responses[seen.len() - 1].clone()
+            responses[seen.len() - 1].clone().map(axum::body::Body::from)
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
@@ -36,6 +40,10 @@ impl Mock {
 
     pub fn requests(&self) -> Vec<Request<String>> {
         self.requests.lock().unwrap().clone()
+    }
+
+    pub fn uris(&self) -> Vec<String> {
+        self.requests().iter().map(|request| request.uri().to_string()).collect()
     }
 }
 

@@ -34,7 +34,7 @@ pub fn system(folder: &Folder, window: u64, small: bool) -> anyhow::Result<Strin
     let rest = if is_cut { format!("\n[Cut to fit. The rest is in {name}.]") } else { String::new() };
     Ok(format!(
         "{system}\n\nThe project's {name} says:\n{}{rest}",
-        text.trim_start_matches('\u{feff}').trim()
+        crate::input::without_bom(&text).trim()
     ))
 }
 

@@ -74,5 +74,5 @@ pub fn page(mut source: impl BufRead, first: u64, bytes: usize) -> anyhow::Resul
         note = format!("\n[{cut}For more, read from line {next}.]");
     }
     let text = String::from_utf8_lossy(&raw) + note.as_str();
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(crate::input::without_bom(&text).replace("\r\n", "\n"))
 }

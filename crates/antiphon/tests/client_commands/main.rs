@@ -1,6 +1,8 @@
-//! `ask`, `send` and `count` as a shell sees them, against the script backend.
+//! The client commands as a shell sees them, against the script backend.
 
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
+
+mod batch;
 
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
@@ -182,4 +184,14 @@ async fn bad_input_is_named_and_nothing_is_sent() {
         assert!(code == 1 && stderr.starts_with(why), "{stderr}");
     }
     assert!(server.received().is_empty());
+}
+
+#[test]
+fn completions_know_the_flags_and_the_version_is_the_crates() {
+    for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {
+        let (code, script, _) = finish(&mut antiphon("", &["completions", shell]), "");
+        assert!(code == 0 && script.contains("batch-size"), "{shell}");
+    }
+    let version = format!("antiphon {}\n", env!("CARGO_PKG_VERSION"));
+    assert_eq!(finish(&mut antiphon("", &["--version"]), ""), (0, version, String::new()));
 }
