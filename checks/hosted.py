@@ -30,7 +30,11 @@ from server import Server
 
 REGION = "us-east-1"
 KEYS: Json = {"aws_access_key": "AKIDEXAMPLE", "aws_secret_key": "not/a+secret", "aws_session_token": "a session"}
-ENVIRONMENT = "AWS_ACCESS_KEY_ID={aws_access_key} AWS_SECRET_ACCESS_KEY={aws_secret_key} 'AWS_SESSION_TOKEN={aws_session_token}'"
+STATED_KEYS = """
+access-key-id = '{aws_access_key}'
+secret-access-key = '{aws_secret_key}'
+session-token = '{aws_session_token}'
+""".format(**KEYS)
 TOKEN = "made-up"
 USAGE = {"input_tokens": 3, "output_tokens": 1}
 MESSAGE = {"id": "msg_1", "type": "message", "role": "assistant", "model": "m", "content": [], "usage": USAGE}
@@ -132,26 +136,26 @@ def platforms(url: str) -> list[Platform]:
     aws: Json = {"aws_region": REGION, "max_retries": 0}
     arn = "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/a b"
     runtime = [("claude-opus-5-5", "us.anthropic.claude-opus-5-5"), (arn, arn)]
-    bedrock, mantle = (f"bedrock = '{REGION}'\nurl = '{url}{path}'\n" for path in ("", "/anthropic"))
+    bedrock, mantle = (f"[serve.bedrock]\nregion = '{REGION}'\nurl = '{url}{path}'\n" for path in ("", "/anthropic"))
     return [
-        Platform("Bedrock, signed", anthropic.AnthropicBedrock(base_url=url, **aws, **KEYS), bedrock, runtime, "bedrock"),
+        Platform("Bedrock, signed", anthropic.AnthropicBedrock(base_url=url, **aws, **KEYS), bedrock + STATED_KEYS, runtime, "bedrock"),
         Platform(
             "Bedrock, token",
             anthropic.AnthropicBedrock(base_url=url, api_key=TOKEN, **aws),
-            f"{bedrock}api_key = '{TOKEN}'",
+            f"{bedrock}key = '{TOKEN}'",
             runtime,
         ),
         Platform(
             "Mantle, signed",
             anthropic.AnthropicBedrockMantle(base_url=f"{url}/anthropic", **aws, **KEYS),
-            f"{mantle}mantle = true",
+            f"{mantle}mantle = true{STATED_KEYS}",
             [("claude-opus-5-5", "anthropic.claude-opus-5-5")],
             "bedrock-mantle",
         ),
         Platform(
             "Vertex",
             anthropic.AnthropicVertex(base_url=f"{url}/v1", region="us-east5", project_id="p", access_token=TOKEN),
-            f"vertex = 'us-east5'\nproject = 'p'\nurl = '{url}/v1'\napi_key = '{TOKEN}'",
+            f"[serve.vertex]\nregion = 'us-east5'\nproject = 'p'\nurl = '{url}/v1'\nkey = '{TOKEN}'",
             [("claude-opus-5-5", "claude-opus-5-5"), ("claude-haiku-4-5", "claude-haiku-4-5@20251001")],
         ),
     ]
@@ -195,8 +199,8 @@ def main() -> int:
     binary, cloud, passed = parser.parse_args().binary, Cloud(), []
     for platform in platforms(cloud.url):
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.toml").write_text(f"[[serve.upstream]]\n{platform.upstream}\n")
-            command = f"env HOME={{dir}} {ENVIRONMENT.format(**KEYS)} {binary} serve --config {{dir}}/config.toml"
+            Path(folder, "config.toml").write_text(platform.upstream)
+            command = f"env HOME={{dir}} {binary} serve --config {{dir}}/config.toml"
             with Server(f"{command} --port {{port}} --api-key test-key", Path(folder)) as server:
                 relay = anthropic.Anthropic(base_url=server.url, api_key="test-key", max_retries=0)
                 for call in CALLS:

@@ -35,17 +35,6 @@ pub enum AwsCredentials {
     Provider(SharedCredentialsProvider),
 }
 
-impl AwsCredentials {
-    /// What the environment states outright, which takes no search.
-    fn from_env() -> Option<Self> {
-        let variable = |name| setting(None, name);
-        variable("AWS_BEARER_TOKEN_BEDROCK").map(Self::Token).or_else(|| {
-            let (id, secret) = (variable("AWS_ACCESS_KEY_ID")?, variable("AWS_SECRET_ACCESS_KEY")?);
-            Some(Self::Keys { id, secret, session_token: variable("AWS_SESSION_TOKEN") })
-        })
-    }
-}
-
 pub(super) enum Auth {
     Bearer(HeaderValue),
     Signed(Signer),
@@ -62,7 +51,8 @@ pub(super) struct Signer {
 
 impl Auth {
     pub fn new(credentials: Option<AwsCredentials>, region: String, service: &'static str) -> Result<Self> {
-        let provider = match credentials.or_else(AwsCredentials::from_env) {
+        let from_env = || setting(None, "AWS_BEARER_TOKEN_BEDROCK").map(AwsCredentials::Token);
+        let provider = match credentials.or_else(from_env) {
             Some(AwsCredentials::Token(token)) => return Ok(Self::Bearer(bearer(&token)?)),
             Some(AwsCredentials::Keys { id, secret, session_token }) => Some(SharedCredentialsProvider::new(
                 Credentials::new(id, secret, session_token, None, "given"),
