@@ -173,7 +173,7 @@ impl Catalog {
 
     /// The backends' models, then those that the relays were found to have, and then the routes.
     pub(crate) fn list(&self, relayed: Vec<ModelInfo>) -> Vec<ModelInfo> {
-        let mut all = Vec::new();
+        let mut all = Vec::<ModelInfo>::new();
         for (source, stock) in self.sources.iter().filter_map(|source| Some((source, source.stock()?))) {
             for model in &stock.models {
                 all.extend(source.names.ours(model.id()).iter().map(|name| renamed(&model.info, name)));

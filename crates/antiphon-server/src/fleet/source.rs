@@ -77,7 +77,7 @@ impl Source {
     /// The first `connect` failed with an `invalid_request_error`, so the settings are at fault.
     pub async fn remote<B: Backend, F: Future<Output = Result<B, ApiError>> + Send + 'static>(
         name: impl Into<String>,
-        connect: impl Fn() -> F + Send + 'static,
+        connect: impl Fn() -> F + Send + Sync + 'static,
     ) -> Result<Self, ApiError> {
         let (stock, receiver) = watch::channel(None);
         let source = Self::new(Kind::Backend(receiver), name.into());

@@ -122,14 +122,17 @@ impl Flow {
         if let Some(error) = self.tap.error.clone().filter(|_| !self.tap.has_output) {
             return Ok((opening.into(), Some(error)));
         }
-        let rest = stream::unfold(Some(self), async |flow| {
+        let rest = stream::unfold(Some(self), |flow: Option<Self>| async move {
             let mut flow = flow?;
             match flow.next().await {
                 Ok(events) => Some((events?, Some(flow))),
                 Err(error) => Some((flow.fail(error), None)),
             }
         });
-        Ok((Body::from_stream(stream::iter([opening.into()]).chain(rest).map(Ok::<Bytes, Infallible>)), None))
+        Ok((
+            Body::from_stream(stream::iter([Bytes::from(opening)]).chain(rest).map(Ok::<Bytes, Infallible>)),
+            None,
+        ))
     }
 
     /// The next events, or `None` at the end of a stream that has ended as it should.

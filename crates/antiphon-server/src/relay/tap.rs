@@ -141,7 +141,7 @@ mod tests {
         ) {
             let events = events().map(|event| event.replace('\n', ending));
             let sent = events[..whole].concat();
-            let cut = [sent.as_bytes(), events.get(whole).map_or(b"", |next| &next.as_bytes()[..partial])].concat();
+            let cut = [sent.as_bytes(), events.get(whole).map_or(&b""[..], |next| &next.as_bytes()[..partial])].concat();
             let mut tap = Tap::default();
             let passed: Vec<_> = cut.chunks(size).flat_map(|chunk| tap.feed(chunk)).collect();
             prop_assert_eq!(String::from_utf8(passed).unwrap(), sent);

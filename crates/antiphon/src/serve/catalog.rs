@@ -23,7 +23,7 @@ pub async fn open(config: &Config) -> anyhow::Result<Catalog> {
     let relays = relays(config)?;
     let urls = config.openai.iter().flat_map(|entry| entry.url.0.iter().map(move |url| (entry, url)));
     let engines = try_join_all(urls.map(|(entry, url)| openai(config, entry, url))).await?;
-    let default = [DEFAULT_MODEL.to_owned().into()];
+    let default = [backends::Local::from(DEFAULT_MODEL.to_owned())];
     let models = local::load(config, if config.backends() == 0 { &default } else { &config.model }).await?;
 
     let sources = [models, engines, scripts, relays].into_iter().flatten();

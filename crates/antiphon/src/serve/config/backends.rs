@@ -197,8 +197,7 @@ impl<'de> Deserialize<'de> for Models {
                 Ok(())
             })
         };
-        check().map_err(de::Error::custom)?;
-        Ok(Self(pairs))
+        check().map(|()| Self(pairs)).map_err(de::Error::custom)
     }
 }
 
