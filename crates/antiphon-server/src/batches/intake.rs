@@ -101,7 +101,7 @@ async fn store(
         while let Some(items) = arriving.recv().await {
             database.call(move |connection| table::add(connection, number, &items)).await?;
         }
-        Ok(())
+        Ok::<_, ApiError>(())
     };
     let ((), models) = tokio::try_join!(adding, blocking(move || reader.read(spool)))?;
 

@@ -27,8 +27,8 @@ const TRIES_AFTER_A_FAULT: u32 = 10;
 
 /// The fields of an item that a batch looks at. All else is the validator's business.
 #[derive(Default, Deserialize)]
-#[serde(bound(deserialize = "'de: 'a"))]
 pub(super) struct Params<'a> {
+    #[serde(borrow)]
     model: Option<&'a RawValue>,
     tools: Option<&'a RawValue>,
     system: Option<&'a RawValue>,

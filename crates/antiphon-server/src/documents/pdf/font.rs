@@ -32,7 +32,11 @@ enum Characters<'a> {
 impl<'a> Font<'a> {
     pub fn new(font: &'a Dictionary, document: &'a Document) -> Result<Self, Unreadable> {
         let source = Source { font, document };
-        if source.name(font, b"Subtype") == Some(b"Type0") { source.composite() } else { source.simple() }
+        if matches!(source.name(font, b"Subtype"), Some(b"Type0")) {
+            source.composite()
+        } else {
+            source.simple()
+        }
     }
 
     pub fn text(&self, codes: &[u8]) -> String {
@@ -89,11 +93,11 @@ impl<'a> Source<'a> {
     fn simple(self) -> Result<Font<'a>, Unreadable> {
         let mut texts = self.base_encoding().map_or_else(|| vec![None; 256], |name| table(name.into()));
         let mut code = 0;
-        for item in self.built_in_differences().iter().chain(self.differences()) {
+        for item in self.built_in_differences().into_iter().chain(self.differences().cloned()) {
             match item {
                 Object::Name(name) => {
                     if let Some(text) = texts.get_mut(code) {
-                        *text = glyph(name);
+                        *text = glyph(&name);
                     }
                     code = code.saturating_add(1);
                 }
@@ -128,7 +132,7 @@ impl<'a> Source<'a> {
         };
         let flags = self.described(b"Flags").and_then(|flags| flags.as_i64().ok()).unwrap_or(0);
         let is_latin = flags & SYMBOLIC == 0
-            && self.name(self.font, b"Subtype") != Some(b"Type3")
+            && !matches!(self.name(self.font, b"Subtype"), Some(b"Type3"))
             && !matches!(self.name(self.font, b"BaseFont"), Some(b"Symbol" | b"ZapfDingbats"));
         named.and_then(|name| str::from_utf8(name).ok()).or(is_latin.then_some("StandardEncoding"))
     }
