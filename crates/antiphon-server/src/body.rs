@@ -59,13 +59,15 @@ pub(crate) fn chunks(
     Ok(stream::try_unfold((body.into_data_stream(), max_mb << 20), move |(mut chunks, room)| async move {
         // A small body can inflate for a long time without once waiting for the socket.
         tokio::task::consume_budget().await;
-        let Some(chunk) = timeout(STALL, chunks.next()).await.map_err(|_| stalled())? else { return Ok(None) };
+        let Some(chunk) = timeout(STALL, chunks.next()).await.map_err(|_| stalled())? else {
+            return Ok(None);
+        };
         let chunk = chunk.map_err(|error| {
             ApiError::invalid(format!("The request body could not be read or decompressed: {error}"))
                 .with_code("request_body_encoding_invalid")
         })?;
         let room = room.checked_sub(chunk.len()).ok_or_else(|| too_large(max_mb))?;
-        Ok(Some((chunk, (chunks, room))))
+        Ok::<_, Refusal>(Some((chunk, (chunks, room))))
     }))
 }
 
@@ -101,7 +103,8 @@ impl Memory {
         chunks: impl Stream<Item = Result<Bytes, Refusal>>,
     ) -> Result<Bytes, Refusal> {
         self.require_room(declared, declared)?;
-        let (mut chunks, mut held) = (pin!(chunks), Held { bytes: Vec::with_capacity(declared), memory: self });
+        let (mut chunks, mut held) =
+            (pin!(chunks), Held { bytes: Vec::with_capacity(declared), memory: self });
         while let Some(chunk) = chunks.try_next().await? {
             self.require_room(held.bytes.len() + chunk.len(), chunk.len())?;
             self.used.fetch_add(chunk.len(), Ordering::Relaxed);
@@ -154,7 +157,10 @@ mod tests {
         let undeclared = MEMORY.collect(0, of_kib(200)).await.unwrap_err();
         for refusal in [declared, undeclared] {
             assert_eq!(refusal.status.as_u16(), 529);
-            assert_eq!(refusal.error.message, "The server is at its limit of 1 MiB of request bodies at once");
+            assert_eq!(
+                refusal.error.message,
+                "The server is at its limit of 1 MiB of request bodies at once"
+            );
         }
         let rest = MEMORY.collect(0, of_kib(124)).await.unwrap();
         MEMORY.collect(0, of_kib(64)).await.unwrap();

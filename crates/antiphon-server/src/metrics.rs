@@ -1,8 +1,8 @@
 //! Prometheus metrics. Every label is a constant, a status, or a model that the operator has named, so
 //! callers can neither read each other's text here nor make the series multiply.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use antiphon_protocol::ApiError;
 use axum::extract::State;
@@ -131,7 +131,10 @@ impl Metrics {
 }
 
 /// `GET /metrics`.
-pub(crate) async fn show(State(server): State<Arc<Server>>, caller: Caller) -> Result<impl IntoResponse, Refusal> {
+pub(crate) async fn show(
+    State(server): State<Arc<Server>>,
+    caller: Caller,
+) -> Result<impl IntoResponse, Refusal> {
     caller.require_admin()?;
     let metrics = &server.metrics;
     metrics.body_bytes.set(body::bytes_held() as i64);

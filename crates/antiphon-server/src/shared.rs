@@ -89,7 +89,9 @@ impl Shared {
     fn close(&self, error: &RedisError) -> StoreError {
         let cause = format!("cannot use {}: {error}", self.address);
         if !matches!(std::mem::replace(&mut *self.link(), Link::Down(cause.clone())), Link::Down(_)) {
-            tracing::warn!("Redis: {cause}. Until it is back, this server applies the last known keys alone.");
+            tracing::warn!(
+                "Redis: {cause}. Until it is back, this server applies the last known keys alone."
+            );
         }
         StoreError::Redis(cause)
     }

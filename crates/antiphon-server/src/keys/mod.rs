@@ -14,8 +14,8 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-pub(crate) use self::key::{PREFIX, id_of};
 pub use self::key::{Grant, Key};
+pub(crate) use self::key::{PREFIX, id_of};
 use self::stores::Table;
 use crate::caller::Caller;
 use crate::shared::Shared;

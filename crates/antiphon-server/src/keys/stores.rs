@@ -39,7 +39,9 @@ impl Table {
         let store = self.store.clone();
         let rows = self.database.call(move |db| {
             let mut select = db.prepare("SELECT id, json FROM keys WHERE store IN ('', ?)")?;
-            select.query_map([store], |row| row.try_into())?.collect::<rusqlite::Result<Vec<_>>>()
+            select
+                .query_map([store], |row| row.try_into())?
+                .collect::<rusqlite::Result<Vec<(String, String)>>>()
         });
         Ok(rows.await?.into_iter().filter_map(parse).collect())
     }
@@ -68,7 +70,8 @@ pub(super) async fn version(shared: &Shared) -> Result<Option<String>, StoreErro
 }
 
 pub(super) async fn fetch(shared: &Shared) -> Result<HashMap<String, Key>, StoreError> {
-    let fields = shared.run(|mut redis| async move { redis::Cmd::hgetall(HASH).query_async(&mut redis).await });
+    let fields =
+        shared.run(|mut redis| async move { redis::Cmd::hgetall(HASH).query_async(&mut redis).await });
     let mut fields: HashMap<String, String> = fields.await?;
     fields.remove(VERSION);
     Ok(fields.into_iter().filter_map(parse).map(|key| (key.id.clone(), key)).collect())
@@ -88,6 +91,7 @@ pub(super) async fn publish(shared: &Shared, keys: &[Key]) -> Result<(), StoreEr
 }
 
 fn parse((id, json): (String, String)) -> Option<Key> {
-    let warn = |error: &_| tracing::warn!(id, "this key is refused, as it cannot be read: {error}");
+    let warn =
+        |error: &serde_json::Error| tracing::warn!(id, "this key is refused, as it cannot be read: {error}");
     serde_json::from_str(&json).inspect_err(warn).ok()
 }

@@ -29,7 +29,12 @@ struct Level {
 }
 
 /// Describes those of the buckets that exist, whose `backlogs` were measured `at` this time.
-pub(super) fn write(headers: &mut HeaderMap, buckets: [Option<Bucket>; 3], backlogs: [i64; 3], at: Timestamp) {
+pub(super) fn write(
+    headers: &mut HeaderMap,
+    buckets: [Option<Bucket>; 3],
+    backlogs: [i64; 3],
+    at: Timestamp,
+) {
     let [requests, input, output] = std::array::from_fn(|i| {
         let (bucket, backlog) = (buckets[i]?, backlogs[i]);
         Some(Level { limit: bucket.0.get(), remaining: bucket.remaining(backlog), backlog })

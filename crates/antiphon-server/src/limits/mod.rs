@@ -125,7 +125,8 @@ impl Reservation {
         let Some((index, wait)) = self.refused else { return Ok(()) };
         let limit = self.caller.limits().buckets()[index].map_or(0, |bucket| bucket.0.get());
         let unit = ["requests", "input tokens", "output tokens"][index];
-        let message = format!("This request would exceed this API key's rate limit of {limit} {unit} per minute");
+        let message =
+            format!("This request would exceed this API key's rate limit of {limit} {unit} per minute");
         let retry = Retry::After(Duration::from_millis(wait.unsigned_abs().div_ceil(1000)));
         Err(Refusal { retry, ..ApiError::new(ErrorKind::RateLimit, message).into() })
     }

@@ -90,12 +90,15 @@ async fn redis_acts_as_token_buckets() {
     let redis = server::Redis::start();
     let shared = Shared::new(&redis.url).unwrap();
     shared.reconnect().await;
-    acts_as_token_buckets(async |key, draws, now| draw_shared(&shared, &key, draws, Some(now)).await.unwrap())
-        .await;
+    acts_as_token_buckets(async |key, draws, now| {
+        draw_shared(&shared, &key, draws, Some(now)).await.unwrap()
+    })
+    .await;
 }
 
 fn caller(requests: u64, input_tokens: u64, output_tokens: u64) -> Caller {
-    let [requests, input_tokens, output_tokens] = [requests, input_tokens, output_tokens].map(NonZeroU64::new);
+    let [requests, input_tokens, output_tokens] =
+        [requests, input_tokens, output_tokens].map(NonZeroU64::new);
     let limits = Limits { requests, input_tokens, output_tokens };
     Caller::new("key", crate::Grant { limits, ..crate::Grant::default() })
 }
@@ -136,7 +139,8 @@ async fn an_upstreams_headers_stay_where_it_has_less_left() {
     let reservation = Limiter::default().reserve(&caller(10, 50_000, 0), 0, false).await.unwrap();
     let name = |name| format!("anthropic-ratelimit-{name}-remaining");
     let upstream = [("requests", 3), ("input-tokens", 900_000), ("output-tokens", 7000)];
-    let mut headers = upstream.into_iter().map(|(it, left)| (name(it).parse().unwrap(), left.into())).collect();
+    let mut headers =
+        upstream.into_iter().map(|(it, left)| (name(it).parse().unwrap(), left.into())).collect();
     reservation.announce(&mut headers);
     assert_eq!(upstream.map(|(it, _)| headers[name(it)].clone()), ["3", "50000", "7000"]);
 }

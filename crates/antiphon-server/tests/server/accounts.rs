@@ -27,7 +27,11 @@ impl Site {
         Self::start(TempDir::new().unwrap(), None, |server| server.api_key("operator")).await
     }
 
-    pub async fn start(folder: TempDir, redis: Option<&str>, configure: impl FnOnce(Server) -> Server) -> Self {
+    pub async fn start(
+        folder: TempDir,
+        redis: Option<&str>,
+        configure: impl FnOnce(Server) -> Server,
+    ) -> Self {
         let [database, served] = [(); 2].map(|()| Database::open(folder.path()).unwrap());
         let followed = Keys::open(served.clone(), redis).await.unwrap();
         let rig = Rig::with(|server| configure(server.database(served).keys(followed))).await;
@@ -57,7 +61,8 @@ impl Site {
 
 /// Zero stands for no limit.
 pub fn limited(requests: u64, input_tokens: u64, output_tokens: u64) -> Grant {
-    let [requests, input_tokens, output_tokens] = [requests, input_tokens, output_tokens].map(NonZeroU64::new);
+    let [requests, input_tokens, output_tokens] =
+        [requests, input_tokens, output_tokens].map(NonZeroU64::new);
     Grant { limits: Limits { requests, input_tokens, output_tokens }, ..Grant::default() }
 }
 

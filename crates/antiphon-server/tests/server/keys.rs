@@ -34,8 +34,10 @@ async fn keys_take_effect_while_the_server_runs_and_revoking_the_last_leaves_it_
 #[tokio::test]
 async fn a_key_is_held_to_its_models_under_any_name() {
     let site = Site::start(TempDir::new().unwrap(), None, |server| server.alias("tiny").api_key("k")).await;
-    for (allowed, status) in [(MODEL, 200), ("team/*", 200), ("tiny", 200), ("team/", 403), ("claude-*", 403)] {
-        let (_, http) = site.key(Grant { models: vec!["other".into(), allowed.into()], ..Grant::default() }).await;
+    for (allowed, status) in [(MODEL, 200), ("team/*", 200), ("tiny", 200), ("team/", 403), ("claude-*", 403)]
+    {
+        let (_, http) =
+            site.key(Grant { models: vec!["other".into(), allowed.into()], ..Grant::default() }).await;
         for name in [MODEL, "tiny", "claude-haiku-4-5"] {
             let body = ask(name, json!({}));
             assert_eq!(http.count(body.clone()).await.status, status, "{allowed} {name}");

@@ -19,7 +19,8 @@ fn header(response: &Response, name: &str) -> Option<String> {
 
 /// A prompt of this many tokens, marked for the cache, and one more.
 fn long(tokens: usize) -> Value {
-    let text = json!({"type": "text", "text": "word ".repeat(tokens), "cache_control": {"type": "ephemeral"}});
+    let text =
+        json!({"type": "text", "text": "word ".repeat(tokens), "cache_control": {"type": "ephemeral"}});
     ask(MODEL, json!({"system": [text]}))
 }
 
@@ -30,10 +31,15 @@ async fn a_reply_carries_all_twelve_headers_and_other_routes_none() {
     let before = Timestamp::now();
     let response = site.rig.answering(http.post(&long(3999)), 0).await;
     let after = Timestamp::now();
-    let expected =
-        [("requests", 10, 9, 6), ("input-tokens", 8000, 4000, 30), ("output-tokens", 600, 600, 0), ("tokens", 8600, 4600, 30)];
+    let expected = [
+        ("requests", 10, 9, 6),
+        ("input-tokens", 8000, 4000, 30),
+        ("output-tokens", 600, 600, 0),
+        ("tokens", 8600, 4600, 30),
+    ];
     for (bucket, limit, remaining, seconds) in expected {
-        let [shown, left, reset] = ["limit", "remaining", "reset"].map(|it| header(&response, &format!("{bucket}-{it}")).unwrap());
+        let [shown, left, reset] =
+            ["limit", "remaining", "reset"].map(|it| header(&response, &format!("{bucket}-{it}")).unwrap());
         assert_eq!([shown, left], [limit.to_string(), remaining.to_string()], "{bucket}");
         let drawn_at = reset.parse::<Timestamp>().unwrap().as_second() - seconds;
         assert!((before.as_second()..=after.as_second() + 2).contains(&drawn_at), "{bucket}");

@@ -26,7 +26,10 @@ async fn rows(database: &Database, by: &[Dimension]) -> Vec<(String, Spent)> {
     rows.into_iter().map(|row| (row.labels.join(" "), row.spent)).collect()
 }
 
-fn spent([requests, input_tokens, cache_write_tokens, cache_read_tokens, output_tokens]: [i64; 5], dollars: f64) -> Spent {
+fn spent(
+    [requests, input_tokens, cache_write_tokens, cache_read_tokens, output_tokens]: [i64; 5],
+    dollars: f64,
+) -> Spent {
     let dollars = Some(dollars);
     Spent { requests, input_tokens, cache_write_tokens, cache_read_tokens, output_tokens, dollars }
 }
@@ -66,13 +69,16 @@ async fn usage_is_kept_by_key_model_and_user_and_is_whole_after_shutdown() {
 async fn usage_waits_while_the_database_cannot_be_written() {
     let site = priced_site().await;
     let db = rusqlite::Connection::open(site.folder.path().join("antiphon.db")).unwrap();
-    db.execute_batch("CREATE TRIGGER full BEFORE INSERT ON usage BEGIN SELECT raise(FAIL, 'no room left'); END")
-        .unwrap();
+    db.execute_batch(
+        "CREATE TRIGGER full BEFORE INSERT ON usage BEGIN SELECT raise(FAIL, 'no room left'); END",
+    )
+    .unwrap();
     site.ask(&site.holding("operator")).await.ok().await;
     eventually(async || whole_log().contains("cannot record usage: SQLite: no room left")).await;
     site.ask(&site.holding("operator")).await.ok().await;
     db.execute_batch("DROP TRIGGER full").unwrap();
-    eventually(async || rows(&site.database, &[]).await == [(String::new(), spent([2, 2, 0, 0, 4], 22.0))]).await;
+    eventually(async || rows(&site.database, &[]).await == [(String::new(), spent([2, 2, 0, 0, 4], 22.0))])
+        .await;
 }
 
 #[tokio::test]
@@ -95,7 +101,8 @@ async fn claude_models_cost_what_the_table_says_and_others_nothing() {
 #[tokio::test]
 async fn metrics_count_what_happened_and_hold_nothing_that_a_caller_wrote() {
     let site = priced_site().await;
-    let ((_, http), (_, admin)) = (site.key(Grant::default()).await, site.key(Grant { admin: true, ..Grant::default() }).await);
+    let ((_, http), (_, admin)) =
+        (site.key(Grant::default()).await, site.key(Grant { admin: true, ..Grant::default() }).await);
     for reused in [0, 1000] {
         site.rig.answering(http.post(&cached("private")), reused).await.ok().await;
     }

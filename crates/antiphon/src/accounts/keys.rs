@@ -161,7 +161,8 @@ impl Revoke {
 }
 
 fn describe(key: &Key) -> serde_json::Value {
-    let Key { id, grant: Grant { name, workspace, models, limits, admin }, created, revoked, shared, .. } = key;
+    let Key { id, grant: Grant { name, workspace, models, limits, admin }, created, revoked, shared, .. } =
+        key;
     json!({
         "id": id, "name": name, "workspace": workspace, "models": models, "limits": limits,
         "admin": admin, "shared": shared, "created": created, "revoked": revoked,

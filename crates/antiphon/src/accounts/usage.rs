@@ -94,7 +94,8 @@ fn tabulate(by: &[Dimension], rows: Vec<UsageRow>, names: &Names) -> Vec<Vec<Str
 }
 
 fn sums(spent: Spent) -> impl Iterator<Item = String> {
-    let Spent { requests, input_tokens, cache_write_tokens, cache_read_tokens, output_tokens, dollars } = spent;
+    let Spent { requests, input_tokens, cache_write_tokens, cache_read_tokens, output_tokens, dollars } =
+        spent;
     let counts = [requests, input_tokens, cache_write_tokens, cache_read_tokens, output_tokens];
     let dollars = dollars.map_or("-".into(), |dollars| format!("{dollars:.4}"));
     counts.into_iter().map(|count| count.to_string()).chain([dollars])

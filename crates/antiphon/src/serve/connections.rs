@@ -20,7 +20,9 @@ pub fn make_room(wanted: usize) -> usize {
         return wanted;
     }
     let possible = granted.saturating_sub(SPARE).max(granted / 4) / EACH;
-    tracing::warn!("accepting {possible} connections: {wanted} need `ulimit -n {needed}`, and it is {granted}");
+    tracing::warn!(
+        "accepting {possible} connections: {wanted} need `ulimit -n {needed}`, and it is {granted}"
+    );
     possible as usize
 }
 
