@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::keys::{self, CacheKeys};
 use super::layout::{self, Item, Tier};
-use crate::{Estimate, Position, Request, Role, Rules, Ttl};
+use crate::{Estimate, Position, Request, Role, Rules, Tool, Ttl};
 
 /// How much of the system text is told apart sentence by sentence.
 const MAX_SENTENCES: usize = 2000;
@@ -39,6 +39,8 @@ pub struct Fingerprint {
     /// The index of the first block of `messages`.
     pub(super) opening: usize,
     pub(super) minimum: u64,
+    /// Whether it offers a tool that the server runs.
+    pub(super) has_server_tool: bool,
     has_reply: bool,
 }
 
@@ -89,7 +91,8 @@ impl Fingerprint {
     /// Takes the hashes that `keys` has of the same request, so that a marked prompt is not read twice.
     pub fn new(keys: &CacheKeys, model: &str, request: &Request, rules: Rules) -> Self {
         let has_reply = request.messages.iter().any(|turn| turn.role == Role::Assistant);
-        let mut this = Self { minimum: keys.minimum, has_reply, ..Self::default() };
+        let has_server_tool = request.tools().iter().any(is_run_by_the_server);
+        let mut this = Self { minimum: keys.minimum, has_server_tool, has_reply, ..Self::default() };
         let (estimate, mut end, mut linked) = (Estimate::new(request, rules), 0, Vec::new());
         for (index, part) in layout::parts(model, request, rules).enumerate() {
             let digest = keys.digests.get(index).copied().unwrap_or_else(|| keys::digest(&part.item));
@@ -228,6 +231,11 @@ impl Fingerprint {
         let same: usize = sentences.filter(|it| later.holds(it.hash)).map(|it| it.chars).sum();
         tokens * same as u64 / all.max(1) as u64
     }
+}
+
+fn is_run_by_the_server(tool: &Tool) -> bool {
+    let Tool::Builtin(tool) = tool else { return false };
+    !["bash_", "computer_", "memory_", "text_editor_"].iter().any(|kind| tool.kind.starts_with(kind))
 }
 
 impl Place {

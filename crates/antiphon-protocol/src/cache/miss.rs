@@ -75,6 +75,7 @@ pub struct Comparison {
     marked: Option<u64>,
     total: u64,
     minimum: u64,
+    has_server_tool: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -116,6 +117,7 @@ impl Fingerprint {
             marked: earlier.markers.last().map(|marker| earlier.parts[marker.part].end),
             total: earlier.tokens_before(earlier.parts.len()),
             minimum: earlier.minimum,
+            has_server_tool: earlier.has_server_tool,
         }
     }
 }
@@ -170,6 +172,10 @@ struct Ruler([(u64, u64); 3]);
 
 impl Ruler {
     fn new(comparison: &Comparison, usage: &Usage) -> Self {
+        // Each run of such a tool adds the whole prompt to `usage` again, so the estimates have to stand.
+        if comparison.has_server_tool {
+            return Self([(0, 0), (0, 0), (u64::MAX, u64::MAX)]);
+        }
         let cached = usage.prompt_tokens() - usage.input_tokens;
         let marker = comparison.marked.filter(|_| cached > 0).map_or((0, 0), |marked| (marked, cached));
         Self([(0, 0), marker, (comparison.total, usage.prompt_tokens())])

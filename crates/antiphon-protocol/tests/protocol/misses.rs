@@ -137,6 +137,16 @@ fn a_read_that_the_rules_promise_and_the_reply_lacks_is_a_race_or_a_loss() {
 }
 
 #[test]
+fn the_passes_of_a_server_run_tool_are_not_taken_for_a_longer_prompt() {
+    let search = json!({"tools": [{"type": "web_search_20250305", "name": "web_search"}]});
+    let (earlier, later) = (chat("a", 1, search.clone()), chat("a", 2, search));
+    let [first_pass, after] = usages(&earlier, &later, Duration::ZERO);
+    let summed = Usage { cache_read_input_tokens: Some(2 * first_pass.prompt_tokens()), ..first_pass };
+    let comparison = fingerprint(&later).compare(&fingerprint(&earlier), Relation::Predecessor);
+    assert_eq!(comparison.misses(Earlier { usage: &summed, age: Duration::ZERO, answered: true }, &after), []);
+}
+
+#[test]
 fn a_conversation_is_known_by_its_messages_and_a_sibling_by_its_preamble() {
     use Relation::{Predecessor, Sibling};
     let earlier = chat("a", 5, clock("9:00"));
