@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import httpx
 from anthropic import Anthropic, beta_tool
@@ -33,6 +34,10 @@ def read_page(page: int) -> str:
     return prose(500, page)
 
 
+def with_system(system: str) -> Callable[[Any], Any]:
+    return lambda params: params | {"system": system}
+
+
 def run_agent(url: str, task: str, status: Callable[[int], str]) -> None:
     def system(minute: int) -> str:
         return f"You are the harbour office's clerk.\n{prose(3000, 0)}\n{status(minute)}\nAnswer briefly."
@@ -48,7 +53,7 @@ def run_agent(url: str, task: str, status: Callable[[int], str]) -> None:
     )
     for stream, next_minute in zip(runner, [*MINUTES[1:], 0], strict=True):
         stream.get_final_message()
-        runner.set_messages_params(lambda params, minute=next_minute: params | {"system": system(minute)})  # type: ignore[misc]
+        runner.set_messages_params(with_system(system(next_minute)))
 
 
 def add_replies(model: Server, last_delay_ms: int) -> None:
@@ -103,7 +108,8 @@ def direct(browser: Browser, model: Server, screenshots: Path | None) -> None:
     run_agent(model.url, MARKUP, lambda minute: MARKUP if minute == MINUTES[-1] else "Calm.")
     browser.wait_for("#conversations h3", MARKUP)
     browser.wait_for("#causes ins", "<script>document.title = 'ran'</script>")
-    assert browser.run("[document.title, document.querySelector('main script, main img')]") == ["antiphon inspector", None]
+    assert browser.run("document.title") == "antiphon inspector", "the prompt's script ran"
+    assert browser.run("document.querySelectorAll('main script, main img').length") == 0
 
 
 def relayed(browser: Browser, model: Server, relay: Server) -> None:

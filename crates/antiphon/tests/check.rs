@@ -82,12 +82,14 @@ fn a_broken_prefix_is_shown_with_its_path_and_a_short_diff() {
 accepted
 tools: kept
 system: lost from system.0.text
-  - ...brief. Be brief. Be brief. Today is Monday. Be brief. Be brief. Be brief...
-  + ...brief. Be brief. Be brief. Today is Tuesday. Be brief. Be brief. Be brie...
+  - ...brief. Be brief. Be brief. Today is Monday. Be brief. Be brief. Be brief. B...
+  + ...brief. Be brief. Be brief. Today is Tuesday. Be brief. Be brief. Be brief. B...
 messages: lost
 prompt: about 1310 tokens: 0 read, 1301 written, 9 uncached; about $0.0082
 ";
-    assert_eq!(report, expected);
+    let (forecast, miss) = report.split_once("miss: ").unwrap();
+    assert_eq!(forecast, expected);
+    assert!(miss.contains("system.0.text changed at line 1, column 2000"), "{miss}");
 }
 
 #[test]

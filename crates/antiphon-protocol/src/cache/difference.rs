@@ -78,7 +78,7 @@ impl Fingerprint {
         let excerpt = (!self.contents.is_empty() && !earlier.contents.is_empty()).then(|| {
             let [before, after] =
                 [(earlier, Change::Added), (self, Change::Removed)].map(|(side, lacking)| {
-                    serde_json::from_str(side.contents.get(at).filter(|_| change != lacking)?).ok()
+                    serde_json::from_str::<Value>(side.contents.get(at).filter(|_| change != lacking)?).ok()
                 });
             match (before, after) {
                 (Some(before), Some(after)) if change != Change::Moved => {

@@ -116,7 +116,10 @@ fn a_missing_or_misplaced_marker_is_told_where_to_go() {
 #[test]
 fn time_distance_and_size_each_have_their_own_explanation() {
     let turn = |exchanges| chat("a", exchanges, json!({}));
-    assert_eq!(told(&turn(1), &turn(2), 425), ["3200 The entry lives for 5m, and was last used 7m 5s before."]);
+    assert_eq!(
+        told(&turn(1), &turn(2), 425),
+        ["3200 The entry lives for 5m, and was last used 7m 5s before."]
+    );
     assert_eq!(misses(&turn(1), &turn(10), 1), []);
     assert_eq!(misses(&turn(1), &turn(11), 1)[0].cause.advice(), "Keep a marker on messages.2.content.0.");
 
@@ -143,7 +146,10 @@ fn the_passes_of_a_server_run_tool_are_not_taken_for_a_longer_prompt() {
     let [first_pass, after] = usages(&earlier, &later, Duration::ZERO);
     let summed = Usage { cache_read_input_tokens: Some(2 * first_pass.prompt_tokens()), ..first_pass };
     let comparison = fingerprint(&later).compare(&fingerprint(&earlier), Relation::Predecessor);
-    assert_eq!(comparison.misses(Earlier { usage: &summed, age: Duration::ZERO, answered: true }, &after), []);
+    assert_eq!(
+        comparison.misses(Earlier { usage: &summed, age: Duration::ZERO, answered: true }, &after),
+        []
+    );
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use antiphon_protocol::{
-    Accumulator, Body, CacheKeys, Context, Earlier, Endpoint, ErrorEnvelope, Estimate, Event, Ledger, Message,
-    ModelInfo, ModelTable, Page, Request, Rules, TokenCount, Usage,
+    Accumulator, Body, CacheKeys, Context, Earlier, Endpoint, ErrorEnvelope, Estimate, Event, Ledger,
+    Message, ModelInfo, ModelTable, Page, Request, Rules, TokenCount, Usage,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -182,8 +182,10 @@ fn recorded_misses_have_a_cause() {
     let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
     for scenario in scenarios() {
         let sent = Vec::from_iter(scenario.iter().map(|exchange| {
-            let reply = if exchange["final"].is_object() { &exchange["final"] } else { &exchange["response"] };
-            let usage: Usage = serde_json::from_value(reply["usage"].clone()).unwrap_or_else(|_| first_usage(exchange));
+            let reply =
+                if exchange["final"].is_object() { &exchange["final"] } else { &exchange["response"] };
+            let usage: Usage =
+                serde_json::from_value(reply["usage"].clone()).unwrap_or_else(|_| first_usage(exchange));
             (fingerprint(&serde_json::from_value(exchange["request"].clone()).unwrap()), usage)
         }));
         for (step, (print, usage)) in sent.iter().enumerate().skip(1) {
@@ -191,7 +193,6 @@ fn recorded_misses_have_a_cause() {
             let Some(((earlier, before), relation)) = print.nearest(latest) else { continue };
             let outcome = Earlier { usage: before, age: Duration::ZERO, answered: true };
             let misses = print.compare(earlier, relation).misses(outcome, usage);
-            for miss in &misses { println!("DBG {} {relation:?} {} {} | {:?} {:?}", scenario[step]["id"], miss.tokens, miss.cause, [before.cache_read(), before.cache_written(), before.input_tokens], [usage.cache_read(), usage.cache_written(), usage.input_tokens]); }
             for label in misses.iter().map(|miss| miss.cause.label()).chain(["compared"]) {
                 *counts.entry(label).or_default() += 1;
             }

@@ -61,7 +61,7 @@ async fn with_text_the_change_is_quoted() {
     rig.exchange(&turn(MODEL, 0, "9:00"), 0).await.ok().await;
     rig.exchange(&turn(MODEL, 1, "9:17"), 1990).await.ok().await;
     let last = &requests(&rig.http).await[1];
-    let excerpt = json!({"lead": "...e rule rule rule rule rule \\nsecret-9:", "removed": "00", "added": "17", "trail": "\""});
+    let excerpt = json!({"lead": "...rule rule rule rule rule \\nsecret-9:", "removed": "00", "added": "17", "trail": "\""});
     assert_eq!([&last["title"], &last["reused"]], [&json!("secret-0"), &json!(1990)]);
     assert_eq!([&last["misses"][0]["excerpt"], &last["misses"][0]["cost"]], [&excerpt, &Value::Null]);
 }
