@@ -15,11 +15,14 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// What a response's headers say about trying again.
 #[derive(Debug, Default, PartialEq)]
 pub struct Advice {
+    /// The server's verdict, in `x-should-retry`.
     pub should_retry: Option<bool>,
+    /// How long to wait first.
     pub retry_after: Option<Duration>,
 }
 
 impl Advice {
+    /// `now` is for a `retry-after` that is a date.
     pub fn read(headers: &HeaderMap, now: SystemTime) -> Self {
         let until_date = || {
             let date: httpdate::HttpDate = header(headers, "retry-after")?;

@@ -133,7 +133,10 @@ impl Engine {
             ));
         }
         let lane = Lane { workspace: Workspace::named(workspace), priority };
-        let place = self.places.take(lane).ok_or_else(|| ApiError::overloaded("Overloaded: the model's queue is full"))?;
+        let place = self
+            .places
+            .take(lane)
+            .ok_or_else(|| ApiError::overloaded("Overloaded: the model's queue is full"))?;
         let order = Order {
             lane,
             marks: marks.iter().copied().filter(|mark| (1..=prompt.tokens.len()).contains(mark)).collect(),

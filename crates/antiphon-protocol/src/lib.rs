@@ -40,7 +40,7 @@ pub use cache::{
 };
 pub use models::{ClaudeModel, Feature, ModelTable, ModelTableError, Prices};
 #[cfg(feature = "server")]
-pub use validate::{Betas, Body, Context, Endpoint, Rules, Validated};
+pub use validate::{Betas, Body, Context, Endpoint, Rules, Validated, image_media_type, pdf_header};
 pub use wire::batch::{
     Batch, BatchOutcome, BatchRequest, BatchResult, BatchStatus, DeletedBatch, RequestCounts, is_custom_id,
 };

@@ -76,7 +76,9 @@ impl Command {
             Self::Batch(args) => return block_on(batch::run(args)).or_else(forgive_closed_pipe),
             Self::Agent(args) => return block_on(agent::run(*args)).or_else(forgive_closed_pipe),
             Self::Launch(args) => return block_on(launch::run(args)),
-            Self::Completions(args) => completions::run(&args, Self::command()).or_else(forgive_closed_pipe)?,
+            Self::Completions(args) => {
+                completions::run(&args, Self::command()).or_else(forgive_closed_pipe)?
+            }
             Self::Supervise { script } => return Ok(shell::supervise(&script)),
         }
         Ok(ExitCode::SUCCESS)

@@ -26,6 +26,8 @@ const NEVER_FINISHED: &str =
 #[derive(Debug, Default)]
 pub struct History {
     turns: Vec<Turn>,
+    /// How many of the first turns have had their thinking removed already.
+    stripped: usize,
     /// The calls of the last turn, until all have their results.
     open: Vec<(String, Progress)>,
     preamble: Option<Request>,
@@ -130,8 +132,9 @@ impl History {
                 if self.preamble.as_ref().is_some_and(|it| it.tools != next.tools || it.system != next.system)
                 {
                     self.close_calls();
-                    let turns = std::mem::take(&mut self.turns);
-                    self.restart_without_thinking(turns);
+                    let turns = self.turns.split_off(self.stripped);
+                    self.push_without_thinking(turns);
+                    self.stripped = self.turns.len();
                 }
                 self.preamble = Some(*next);
             }
@@ -140,15 +143,13 @@ impl History {
             Step::Started(id) => self.advance(&id, Progress::Started),
             Step::Result(result) => self.advance(&result.tool_use_id.clone(), Progress::Done(result.into())),
             Step::Compacted(turns) => {
-                self.measured = None;
-                self.restart_without_thinking(turns);
+                (self.turns, self.open, self.stripped, self.measured) = Default::default();
+                self.push_without_thinking(turns);
             }
         }
     }
 
-    fn restart_without_thinking(&mut self, turns: Vec<Turn>) {
-        self.turns.clear();
-        self.open.clear();
+    fn push_without_thinking(&mut self, turns: Vec<Turn>) {
         for mut turn in turns {
             turn.content.retain(|block| !is_thinking(block));
             self.push(turn);

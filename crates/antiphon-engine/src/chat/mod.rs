@@ -118,7 +118,8 @@ impl Chat {
         }
 
         let thinking = open_weight::thinking_budget(request) > 0;
-        let settings = Inputs { thinking, effort: open_weight::template_effort(request), ..Inputs::default() };
+        let settings =
+            Inputs { thinking, effort: open_weight::template_effort(request), ..Inputs::default() };
         let (text, start) =
             render::render(&conversation, &self.template, &self.dialect, settings).map_err(|why| {
                 ApiError::invalid_at("messages", format_args!("the model's chat template failed: {why}"))

@@ -21,7 +21,9 @@ use std::sync::Once;
 use llama_cpp_sys_2 as sys;
 
 pub(crate) use context::Context;
-pub(crate) use machine::{build_description, free_gpu_memory, machine_memory, switch_kernels, unused_instructions};
+pub(crate) use machine::{
+    build_description, free_gpu_memory, machine_memory, switch_kernels, unused_instructions,
+};
 pub(crate) use quantize::Quantisation;
 pub(crate) use vocab::Vocabulary;
 pub(crate) use weights::{Weights, parts};

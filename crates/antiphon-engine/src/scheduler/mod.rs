@@ -148,7 +148,8 @@ impl<M: Model> Scheduler<M> {
     /// Whether a running request is about to compute the start of this waiting one.
     fn follows_a_running_prompt(&mut self, at: usize) -> bool {
         let job = &self.waiting[at];
-        let may_lead = |lane: Lane| lane.workspace == job.lane.workspace && lane.priority <= job.lane.priority;
+        let may_lead =
+            |lane: Lane| lane.workspace == job.lane.workspace && lane.priority <= job.lane.priority;
         for (seq, leader) in self.running.iter_mut().filter(|(_, leader)| may_lead(leader.lane)) {
             let common = common_prefix(&leader.tokens[..leader.prompt_len], job.reusable());
             if common >= WORTH_SHARING && common > self.store.len(*seq) {
@@ -171,7 +172,8 @@ impl<M: Model> Scheduler<M> {
 
     fn cells_wanted(&self, job: &Job) -> usize {
         let can_share = self.store.shape().memory == Memory::Full;
-        let sources = self.running.iter().filter(|(_, other)| can_share && other.lane.workspace == job.lane.workspace);
+        let sources =
+            self.running.iter().filter(|(_, other)| can_share && other.lane.workspace == job.lane.workspace);
         let shared =
             sources.map(|(seq, other)| common_prefix(&other.tokens[..self.store.len(*seq)], job.reusable()));
         final_len(job) - shared.max().unwrap_or(0)
@@ -220,7 +222,8 @@ impl<M: Model> Scheduler<M> {
     }
 
     fn demand(&self, seq: Seq, job: &Job) -> Demand {
-        let is_outranked = self.running.first().is_some_and(|(_, first)| first.lane.priority < job.lane.priority);
+        let is_outranked =
+            self.running.first().is_some_and(|(_, first)| first.lane.priority < job.lane.priority);
         if is_outranked && !self.passes.is_multiple_of(BACKGROUND_EVERY) {
             return Demand::default();
         }

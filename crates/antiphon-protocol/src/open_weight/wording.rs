@@ -30,7 +30,8 @@ pub fn output_format(schema: &Value) -> String {
 
 /// Leaves out what costs tokens and tells the model nothing, because the grammar sees to it anyway.
 fn shortened(schema: &Value) -> Value {
-    let count = |value: &Value| value.as_array().map(Vec::len).or(value.as_object().map(serde_json::Map::len));
+    let count =
+        |value: &Value| value.as_array().map(Vec::len).or(value.as_object().map(serde_json::Map::len));
     let is_idle = |keyword: &str, value: &Value| match keyword {
         "$schema" => value.is_string(),
         "additionalProperties" => *value == false,

@@ -60,13 +60,7 @@ fn image(media_type: &str, data: &str, max_side: usize) -> Verdict {
     )?;
     let bytes = decode(data)?;
     let unreadable = || ApiError::invalid("Could not process image").with_code("media_processing_failed");
-    let actual = match imagesize::image_type(&bytes) {
-        Ok(ImageType::Gif) => "image/gif",
-        Ok(ImageType::Jpeg) => "image/jpeg",
-        Ok(ImageType::Png) => "image/png",
-        Ok(ImageType::Webp) => "image/webp",
-        _ => return Err(unreadable()),
-    };
+    let actual = image_media_type(&bytes).ok_or_else(unreadable)?;
     ensure(
         actual == media_type,
         format_args!(
@@ -83,6 +77,21 @@ fn image(media_type: &str, data: &str, max_side: usize) -> Verdict {
 }
 
 fn pdf(data: &str) -> Verdict {
-    let has_header = decode(data)?.windows(5).take(PDF_HEADER_WITHIN).any(|bytes| bytes == b"%PDF-");
-    ensure(has_header, "The PDF specified was not valid.")
+    ensure(pdf_header(&decode(data)?).is_some(), "The PDF specified was not valid.")
+}
+
+/// The media type of an image, if it is of a kind that the API takes.
+pub fn image_media_type(content: &[u8]) -> Option<&'static str> {
+    match imagesize::image_type(content).ok()? {
+        ImageType::Gif => Some("image/gif"),
+        ImageType::Jpeg => Some("image/jpeg"),
+        ImageType::Png => Some("image/png"),
+        ImageType::Webp => Some("image/webp"),
+        _ => None,
+    }
+}
+
+/// Where a PDF's header starts, if it is as early as readers require.
+pub fn pdf_header(content: &[u8]) -> Option<usize> {
+    content.windows(5).take(PDF_HEADER_WITHIN).position(|bytes| bytes == b"%PDF-")
 }

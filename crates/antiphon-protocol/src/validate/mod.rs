@@ -21,6 +21,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub use betas::Betas;
+pub use media::{image_media_type, pdf_header};
 
 use crate::{ApiError, ApiVersion, ClaudeModel, Extra, Feature, JsonObject, ModelTable, Request};
 

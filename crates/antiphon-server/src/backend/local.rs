@@ -54,7 +54,8 @@ impl Prompt for LocalPrompt {
     fn start(self: Box<Self>, job: Job) -> Pending<Steps> {
         let marks: Vec<_> = job.marked.iter().map(|&tokens| tokens as usize).collect();
         let priority = if job.background { Priority::Background } else { Priority::Interactive };
-        let queued = self.engine.generate(self.rendered, &job.workspace, priority, &marks).map_err(Refusal::from);
+        let queued =
+            self.engine.generate(self.rendered, &job.workspace, priority, &marks).map_err(Refusal::from);
         ready(queued.map(|mut reply| stream::poll_fn(move |task| reply.poll_next(task)).map(step).boxed()))
     }
 }

@@ -3,21 +3,31 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use tokio::sync::Semaphore;
+
 use super::pdf::Unreadable;
 
 const MAX_ENTRIES: usize = 1000;
 const MAX_BYTES: usize = 64 << 20;
+/// Each holds a blocking thread, and the database needs those too.
+pub(super) const MAX_WAITING: usize = 64;
 
 type Outcome = Result<String, Unreadable>;
 /// Empty while the PDF is being read, which others who want the same one wait for.
 type Entry = (blake3::Hash, Arc<OnceLock<Outcome>>);
 
-#[derive(Default)]
 pub(super) struct Memo {
     /// The most recently used comes first.
     entries: Mutex<VecDeque<Entry>>,
     /// A PDF takes many times its size in memory while it is read, so they take turns.
     reading: Mutex<()>,
+    waiting: Semaphore,
+}
+
+impl Default for Memo {
+    fn default() -> Self {
+        Self { entries: Mutex::default(), reading: Mutex::default(), waiting: Semaphore::new(MAX_WAITING) }
+    }
 }
 
 impl Memo {
@@ -31,6 +41,8 @@ impl Memo {
             entries.push_front((key, slot.clone()));
             slot
         };
+        let place = slot.get().is_none().then(|| self.waiting.try_acquire());
+        let _place = place.transpose().map_err(|_| Unreadable::Crowded)?;
         let outcome = slot.get_or_init(|| {
             let _turn = self.reading.lock().unwrap_or_else(PoisonError::into_inner);
             read(pdf)
@@ -76,6 +88,17 @@ mod tests {
             reads.map(|(workspace, pdf)| is_read(&memo, workspace, pdf, 1)),
             [true, true, false, true]
         );
+    }
+
+    #[test]
+    fn in_a_crowd_only_a_known_pdf_gets_through_and_the_refusal_is_not_kept() {
+        let memo = Memo::default();
+        assert!(is_read(&memo, "a", "known", 1));
+        let crowd = memo.waiting.try_acquire_many(MAX_WAITING as u32).unwrap();
+        assert_eq!(memo.recall("a", "new", |_| Ok(String::new())), Err(Unreadable::Crowded));
+        assert!(!is_read(&memo, "a", "known", 1));
+        drop(crowd);
+        assert!(is_read(&memo, "a", "new", 1));
     }
 
     #[test]

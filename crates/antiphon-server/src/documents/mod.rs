@@ -84,7 +84,10 @@ impl Reader<'_> {
                         Ok(text)
                     }
                 });
-                text.map_err(|why| ApiError::invalid_at(at, why).with_code("media_processing_failed"))
+                text.map_err(|why| match why {
+                    pdf::Unreadable::Crowded => ApiError::overloaded(why.to_string()),
+                    _ => ApiError::invalid_at(at, why).with_code("media_processing_failed"),
+                })
             }
             Source::Url { .. } => Err(ApiError::invalid_at(
                 at,

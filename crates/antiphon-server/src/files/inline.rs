@@ -6,12 +6,11 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
 
-use antiphon_protocol::{ApiError, ErrorKind, Source};
+use antiphon_protocol::{ApiError, ErrorKind, Source, image_media_type, pdf_header};
 use axum::body::Bytes;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use imagesize::ImageType;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -23,8 +22,6 @@ use crate::{Refusal, Server, body};
 const MAX_REFERENCES: usize = 2000;
 /// An image in a document in a tool result.
 const MAX_DEPTH: usize = 3;
-/// PDF readers look this far for the header.
-const PDF_HEADER_WITHIN: usize = 1024;
 
 /// What becomes of an id that is not one of the caller's files here.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,7 +102,7 @@ impl Reference {
         })?;
         let encoded = |media_type| Source::base64(media_type, BASE64_STANDARD.encode(&content));
         let source = match self.block.as_str() {
-            "image" => image_type(&content).map(encoded).ok_or("a JPEG, PNG, GIF or WebP image"),
+            "image" => image_media_type(&content).map(encoded).ok_or("a JPEG, PNG, GIF or WebP image"),
             "document" if is_pdf(&content, &file.mime_type) => Ok(encoded("application/pdf")),
             "document" => text(&content).map(Source::text).ok_or("a PDF or UTF-8 text"),
             _ => Err("in reach of a container, since it is stored on this server"),
@@ -120,20 +117,9 @@ impl Reference {
     }
 }
 
-fn image_type(content: &[u8]) -> Option<&'static str> {
-    match imagesize::image_type(content).ok()? {
-        ImageType::Gif => Some("image/gif"),
-        ImageType::Jpeg => Some("image/jpeg"),
-        ImageType::Png => Some("image/png"),
-        ImageType::Webp => Some("image/webp"),
-        _ => None,
-    }
-}
-
 /// Text may mention the header, so one that does not come first counts only in a file that claims to be a PDF.
 fn is_pdf(content: &[u8], mime_type: &str) -> bool {
-    let within = if mime_type == "application/pdf" { PDF_HEADER_WITHIN } else { 1 };
-    content.windows(5).take(within).any(|bytes| bytes == b"%PDF-")
+    pdf_header(content).is_some_and(|start| start == 0 || mime_type == "application/pdf")
 }
 
 fn text(content: &[u8]) -> Option<String> {

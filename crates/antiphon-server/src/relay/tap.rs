@@ -29,7 +29,7 @@ pub(super) struct Tap {
     message: Accumulator,
     /// An estimate of the output since the upstream last counted it.
     uncounted: u64,
-    has_output: bool,
+    pub has_output: bool,
     pub has_begun: bool,
     pub has_ended: bool,
     pub error: Option<ApiError>,

@@ -102,7 +102,8 @@ async fn a_retry_is_compared_with_the_last_request_that_was_answered() {
 
 #[tokio::test]
 async fn only_an_admin_sees_the_list_and_workspaces_are_never_compared() {
-    let keys = Keys::open(Database::temporary(), None).await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let keys = Keys::open(Database::open(folder.path()).unwrap(), None).await.unwrap();
     let (_, member) = keys.create(Grant { name: "member".into(), ..Grant::default() }).await.unwrap();
     let rig = Rig::with(|server| server.keys(keys).api_key("boss")).await;
     let [member, boss] = [&*member, "boss"].map(|key| rig.http.with("x-api-key", key));

@@ -1,8 +1,8 @@
 //! The server through real sockets, on a backend that each test drives by hand, and on scripts.
 #![allow(clippy::unwrap_used, reason = "helpers of tests fail as tests do")]
 
-mod batches;
 mod accounts;
+mod batches;
 mod caching;
 mod fake;
 mod files;
@@ -15,9 +15,9 @@ mod limits;
 mod messages;
 mod models;
 mod openai;
-mod routing;
-mod script;
 #[cfg(unix)]
 mod redis;
+mod routing;
+mod script;
 mod sharing;
 mod usage;

@@ -32,10 +32,7 @@ pub fn system(folder: &Folder, window: u64, small: bool) -> anyhow::Result<Strin
     let is_cut = read.with_context(|| format!("cannot read {name}"))? as u64 > limit;
     let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
     let rest = if is_cut { format!("\n[Cut to fit. The rest is in {name}.]") } else { String::new() };
-    Ok(format!(
-        "{system}\n\nThe project's {name} says:\n{}{rest}",
-        crate::input::without_bom(&text).trim()
-    ))
+    Ok(format!("{system}\n\nThe project's {name} says:\n{}{rest}", crate::input::without_bom(&text).trim()))
 }
 
 /// A small model otherwise follows a read with a needless call, which is often an edit.

@@ -36,7 +36,7 @@ impl Results {
                 bail!("{id} has a result for {custom_id:?}, so it was not made from these requests");
             };
             let (line, span) = (plan.lines[place], &mut spans[place - part.places.start]);
-            ensure!(span.is_empty(), "{id} has two results for line {line}");
+            ensure!(span.start == span.end, "{id} has two results for line {line}");
             let json = terminal::json_line(&result)?;
             spool.write_all(json.as_bytes()).context("cannot write a temporary file")?;
             *span = written..written + json.len() as u64;

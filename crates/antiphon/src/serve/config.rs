@@ -243,7 +243,10 @@ impl Config {
         }
         for (model, Prices { input, output, cache_read, .. }) in &self.prices {
             let is_price = |price: &&f64| price.is_finite() && **price >= 0.0;
-            ensure!([input, output, cache_read].iter().all(is_price), "prices: {model:?} needs numbers from 0 up");
+            ensure!(
+                [input, output, cache_read].iter().all(is_price),
+                "prices: {model:?} needs numbers from 0 up"
+            );
         }
         let fits_a_header = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(

@@ -37,7 +37,13 @@ fn on_real_weights_every_finished_call_matches_its_schema() {
             "tool_choice": {"type": "any", "disable_parallel_tool_use": true},
             "max_tokens": 200, "temperature": 1, "top_p": 1, "top_k": 0,
         }));
-        (seed, schema, engine.generate(engine.render(&request).unwrap(), "test", crate::Priority::Interactive, &[]).unwrap())
+        (
+            seed,
+            schema,
+            engine
+                .generate(engine.render(&request).unwrap(), "test", crate::Priority::Interactive, &[])
+                .unwrap(),
+        )
     };
     let mut finished = 0;
     for (seed, schema, generation) in (0..SCHEMAS).map(start).collect::<Vec<_>>() {

@@ -111,7 +111,7 @@ impl Fault {
             (Some(overflow), _) => overflow.into_error(sizes, message),
             // Its message may quote our key, and a 401 would blame the caller's.
             (_, 401 | 403) => down(format_args!("refused this server's key with {status}")),
-            (_, 300..400 | 404 | 405 | 502) => down(format_args!("answered {}: {message}", status.as_u16())),
+            (_, 300..=399 | 404 | 405 | 502) => down(format_args!("answered {}: {message}", status.as_u16())),
             (_, 503) => ApiError::overloaded(said),
             (_, 408) => ApiError::new(ErrorKind::Timeout, said),
             (_, status) => ApiError::new(ErrorKind::from_status(status), said),

@@ -16,6 +16,7 @@ use lopdf::{DecompressError, Document, LoadOptions, Object, ObjectId};
 
 use self::page::Pages;
 use super::MAX_PDF_TEXT_MB;
+use super::memo::MAX_WAITING;
 
 const MAX_MB: usize = 32;
 const MAX_PAGES: usize = 600;
@@ -52,6 +53,8 @@ pub(super) enum Unreadable {
     TooMuchText,
     #[error("The PDF took over {MAX_SECONDS} seconds to read.")]
     TooSlow,
+    #[error("The server is at its limit of {MAX_WAITING} requests that wait for a PDF to be read.")]
+    Crowded,
 }
 
 impl From<lopdf::Error> for Unreadable {

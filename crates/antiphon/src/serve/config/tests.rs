@@ -26,7 +26,8 @@ fn every_flag_is_also_a_variable_and_a_key_of_the_file() {
         let variable = format!("ANTIPHON_{}", name.to_uppercase().replace('-', "_"));
         assert_eq!(arg.get_env(), Some(variable.as_ref()));
         let word = if name == "inspector" { "off" } else { "1" };
-        let in_file = [word, "true", &format!("'{word}'")].map(|value| parse(&format!("[serve]\n{name} = {value}")));
+        let in_file =
+            [word, "true", &format!("'{word}'")].map(|value| parse(&format!("[serve]\n{name} = {value}")));
         let in_file = in_file.into_iter().flatten().next().unwrap();
         assert_eq!(Config::default().over(in_file), flags(&format!("--{name} {word}")), "{name}");
     }
