@@ -138,7 +138,7 @@ fn a_page_that_cannot_be_parsed_to_its_end_is_refused() {
 
 #[test]
 fn size_pages_and_decompression_are_bounded() {
-    assert_eq!(text(&"A".repeat(MAX_MB * 3 << 19)), Err(Unreadable::TooLarge));
+    assert_eq!(text(&"A".repeat((MAX_MB * 3) << 19)), Err(Unreadable::TooLarge));
     assert_eq!(text(&plain(&[""; MAX_PAGES + 1])), Err(Unreadable::TooManyPages));
     // Run-length encoding: two bytes stand for 128 spaces.
     let spaces = |kind: &str, bytes: usize| {
