@@ -112,7 +112,7 @@ impl<'a> Options<'a> {
         }
         // A count has no reply to steer.
         if request.max_tokens.is_some() {
-            options.deliver(request, thinks, engine);
+            options.deliver(request, thinks, conversation.is_prefilled, engine);
         }
         Ok(options)
     }
@@ -211,14 +211,16 @@ impl<'a> Options<'a> {
 
     /// An engine would match stop sequences in thinking and in calls too, and most do not say which one it
     /// was. There the reply is streamed and watched here, and hanging up is what stops it.
-    fn deliver(&mut self, request: &Request, thinks: bool, engine: EngineKind) {
+    fn deliver(&mut self, request: &Request, thinks: bool, is_prefilled: bool, engine: EngineKind) {
         let stops = request.stop_sequences();
         let engine_stops = engine.is_like_vllm() && !thinks && self.tools.is_empty();
         let is_watched = !stops.is_empty() && !engine_stops;
         if !stops.is_empty() && engine_stops {
             self.set("stop", stops);
         }
-        if !request.is_streamed() && !is_watched {
+        // llama-server repeats a prefill in a whole reply, but not in a stream.
+        let would_echo = engine == EngineKind::LlamaServer && is_prefilled;
+        if !request.is_streamed() && !is_watched && !would_echo {
             return;
         }
         self.set("stream", true);

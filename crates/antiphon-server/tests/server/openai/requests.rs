@@ -165,6 +165,18 @@ async fn a_format_is_enforced_and_shown_and_a_prefill_is_continued() {
 }
 
 #[tokio::test]
+async fn llama_server_is_asked_for_a_stream_where_it_would_repeat_a_prefill() {
+    let turns = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
+    let rig = Rig::new("llamacpp").await;
+    assert_eq!(rig.sends(json!({})).await["stream"], Value::Null);
+
+    rig.answers(stream(&[delta(json!({"content": " hello."})), finish("stop")]));
+    let message = rig.post(json!({"messages": turns})).await.ok().await;
+    assert_eq!(message["content"][0]["text"], " hello.");
+    assert_eq!(rig.seen()[0].body["stream"], true);
+}
+
+#[tokio::test]
 async fn what_an_engine_would_ignore_is_refused_by_name() {
     let prefill = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
     let format = json!({"format": {"type": "json_schema", "schema": {"type": "object"}}});
