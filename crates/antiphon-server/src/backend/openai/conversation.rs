@@ -288,10 +288,10 @@ impl<'a, 'o> Builder<'a, 'o> {
     }
 
     fn require_tools(&self, path: &dyn Display) -> Result<(), ApiError> {
-        if self.offer.takes_tools {
-            return Ok(());
+        match self.offer.bar_to_tools {
+            Some(reason) => Err(refusal(path, format_args!("cannot use tools: {reason}"))),
+            None => Ok(()),
         }
-        Err(refusal(path, "cannot use tools: its upstream's chat template has no place for them"))
     }
 }
 

@@ -60,8 +60,8 @@ pub(super) struct Offer {
     pub engine: EngineKind,
     pub window: Option<u64>,
     pub abilities: Abilities,
-    /// llama-server leaves tools out without a word when the chat template has no place for them.
-    pub takes_tools: bool,
+    /// Why it cannot use tools, where the engine would take them all the same and answer in text.
+    pub bar_to_tools: Option<&'static str>,
 }
 
 #[derive(Deserialize)]
@@ -89,9 +89,10 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
     if engine == EngineKind::Ollama && settings.context.is_none() {
         tracing::warn!("Ollama cuts a long prompt without a word: set `context` for it to have that refused");
     }
-    // With several models it is a router, whose properties are not theirs.
     let properties = match (engine, models.len()) {
+        // With several models it is a router, whose properties are not theirs.
         (EngineKind::LlamaServer, 1) => get(upstream, "../props").await.unwrap_or_default(),
+        (EngineKind::Sglang, _) => get(upstream, "../model_info").await.unwrap_or_default(),
         _ => Value::Null,
     };
     let offer = |model: &Value| {
@@ -102,11 +103,20 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
             engine,
             window: settings.context.or(served.filter_map(Value::as_u64).find(|&tokens| tokens > 0)),
             abilities: Abilities { thinking: true, images: properties["modalities"]["vision"] != false },
-            takes_tools: properties["chat_template_caps"]["supports_tools"] != false,
+            bar_to_tools: bar_to_tools(&properties),
         })
     };
     let offers: Option<_> = models.iter().map(offer).collect();
     Ok(offers.ok_or_else(|| errors::malformed(&"a model has no `id`"))?)
+}
+
+fn bar_to_tools(properties: &Value) -> Option<&'static str> {
+    let template = &properties["chat_template_caps"];
+    if template["supports_tools"] == false {
+        return Some("its upstream's chat template has no place for them");
+    }
+    let lacks_parser = properties.get("tool_call_parser").is_some_and(Value::is_null);
+    lacks_parser.then_some("its upstream was started without `--tool-call-parser`")
 }
 
 async fn get<T: DeserializeOwned>(upstream: &Upstream, path: &str) -> Result<T, Refusal> {

@@ -49,15 +49,16 @@ impl Rig {
         Self::with(owner, json!({}), OpenAiSettings::default()).await
     }
 
-    /// `properties` are llama-server's.
+    /// `properties` are llama-server's, or SGLang's.
     async fn with(owner: &str, properties: Value, settings: OpenAiSettings) -> Self {
         let shared = Arc::<Mutex<Shared>>::default();
         let window = matches!(owner, "vllm" | "sglang" | "llamacpp").then_some(WINDOW);
         let models = json!({"data": [{"id": MODEL, "owned_by": owner, "max_model_len": window}]});
-        let state = shared.clone();
+        let (state, info) = (shared.clone(), properties.clone());
         let engine = Router::new()
             .route("/v1/models", get(async move || Json(models)))
             .route("/props", get(async move || Json(properties)))
+            .route("/model_info", get(async move || Json(info)))
             .fallback(async move |uri: Uri, headers: HeaderMap, body: Bytes| {
                 let mut state = state.lock().unwrap();
                 state.seen.push(Seen {

@@ -200,6 +200,18 @@ async fn what_an_engine_would_ignore_is_refused_by_name() {
 }
 
 #[tokio::test]
+async fn tools_are_refused_where_the_engine_would_not_parse_a_call() {
+    let fields = json!({"tools": [tool("a")]});
+    let rig = Rig::with("sglang", json!({"tool_call_parser": null}), OpenAiSettings::default()).await;
+    assert_eq!(
+        rig.post(fields.clone()).await.invalid().await,
+        "tools: this model cannot use tools: its upstream was started without `--tool-call-parser`"
+    );
+    let rig = Rig::with("sglang", json!({"tool_call_parser": "qwen"}), OpenAiSettings::default()).await;
+    assert_eq!(names(&rig.sends(fields).await), ["a"]);
+}
+
+#[tokio::test]
 async fn the_upstream_gets_its_own_key_and_a_salt_for_each_workspace() {
     let settings = OpenAiSettings { key: Some("engine-key".into()), ..OpenAiSettings::default() };
     let (keyed, open) = (Rig::with("vllm", json!({}), settings).await, Rig::new("vllm").await);
