@@ -112,7 +112,8 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
 
 fn bar_to_tools(properties: &Value) -> Option<&'static str> {
     let template = &properties["chat_template_caps"];
-    if template["supports_tools"] == false {
+    // llama-server learns how to parse a call from how the template writes one.
+    if template["supports_tools"] == false || template["supports_tool_calls"] == false {
         return Some("its upstream's chat template has no place for them");
     }
     let lacks_parser = properties.get("tool_call_parser").is_some_and(Value::is_null);

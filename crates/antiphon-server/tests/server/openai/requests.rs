@@ -208,7 +208,11 @@ async fn tools_are_refused_where_the_engine_would_not_parse_a_call() {
         "tools: this model cannot use tools: its upstream was started without `--tool-call-parser`"
     );
     let rig = Rig::with("sglang", json!({"tool_call_parser": "qwen"}), OpenAiSettings::default()).await;
-    assert_eq!(names(&rig.sends(fields).await), ["a"]);
+    assert_eq!(names(&rig.sends(fields.clone()).await), ["a"]);
+
+    let template = json!({"chat_template_caps": {"supports_tools": true, "supports_tool_calls": false}});
+    let rig = Rig::with("llamacpp", template, OpenAiSettings::default()).await;
+    assert!(rig.post(fields).await.invalid().await.starts_with("tools: this model cannot use tools"));
 }
 
 #[tokio::test]
