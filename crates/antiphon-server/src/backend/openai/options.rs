@@ -10,6 +10,9 @@ use serde_json::{Map, Value, json};
 use super::conversation::{Conversation, Message};
 use super::engine::{EngineKind, Offer};
 
+/// The most stop sequences that vLLM takes by default. SGLang takes 32.
+const MAX_ENGINE_STOPS: usize = 4;
+
 /// The fields that may have to change between attempts. They go last, so the rest is written only once.
 #[derive(Clone, Serialize)]
 pub(super) struct Dials {
@@ -213,7 +216,8 @@ impl<'a> Options<'a> {
     /// was. There the reply is streamed and watched here, and hanging up is what stops it.
     fn deliver(&mut self, request: &Request, thinks: bool, is_prefilled: bool, engine: EngineKind) {
         let stops = request.stop_sequences();
-        let engine_stops = engine.is_like_vllm() && !thinks && self.tools.is_empty();
+        let is_all_text = !thinks && self.tools.is_empty();
+        let engine_stops = engine.is_like_vllm() && is_all_text && stops.len() <= MAX_ENGINE_STOPS;
         let is_watched = !stops.is_empty() && !engine_stops;
         if !stops.is_empty() && engine_stops {
             self.set("stop", stops);

@@ -155,6 +155,15 @@ async fn the_stop_sequence_is_named_by_the_engine_or_found_here() {
 }
 
 #[tokio::test]
+async fn more_stop_sequences_than_vllm_takes_are_matched_here() {
+    let rig = Rig::new("vllm").await;
+    rig.answers(stream(&[delta(json!({"content": "3 4 5 6"})), finish("stop")]));
+    let message = rig.post(json!({"stop_sequences": ["a", "b", "c", "d", "5"]})).await.ok().await;
+    assert_eq!(message["stop_sequence"], "5");
+    assert_eq!(rig.seen()[0].body["stop"], Value::Null);
+}
+
+#[tokio::test]
 async fn usage_is_the_upstream_s_with_its_cached_tokens() {
     let rig = Rig::new("llamacpp").await;
     let progress = json!({"choices": [], "prompt_progress": {"total": 900, "cache": 600}});
