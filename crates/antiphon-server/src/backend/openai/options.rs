@@ -111,7 +111,10 @@ impl<'a> Options<'a> {
         }
         if conversation.is_prefilled {
             options.set("continue_final_message", true);
-            options.set("add_generation_prompt", false);
+            // SGLang needs no telling, and refuses to count a prefill if it is told.
+            if engine != EngineKind::Sglang {
+                options.set("add_generation_prompt", false);
+            }
         }
         // A count has no reply to steer.
         if request.max_tokens.is_some() {

@@ -156,12 +156,23 @@ async fn a_format_is_enforced_and_shown_and_a_prefill_is_continued() {
     assert_eq!(body["messages"][0]["content"], r#"Answer in JSON with this schema: {"type":"object"}"#);
 
     let turns = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
-    let body = rig.sends(json!({"messages": turns})).await;
+    let body = Rig::new("vllm").await.sends(json!({"messages": turns})).await;
     assert_eq!(body["messages"], turns);
     assert_eq!(
         (&body["continue_final_message"], &body["add_generation_prompt"]),
         (&json!(true), &json!(false))
     );
+}
+
+#[tokio::test]
+async fn a_prefill_is_counted_in_terms_that_sglang_takes() {
+    let turns = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
+    let rig = Rig::new("sglang").await;
+    rig.answers(Json(json!({"count": 9})));
+    rig.http.count(ask(MODEL, json!({"messages": turns}))).await.ok().await;
+    let body = rig.seen().remove(0).body;
+    assert_eq!(body["continue_final_message"], true);
+    assert_eq!(body["add_generation_prompt"], Value::Null);
 }
 
 #[tokio::test]
