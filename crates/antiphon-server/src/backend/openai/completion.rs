@@ -92,7 +92,9 @@ impl Completion {
                 Some(overflow) if overflow.may_leave_room() && self.dials.max_tokens.take().is_some() => {
                     self.terms.sizes.window = overflow.window.or(self.terms.sizes.window);
                 }
-                None if fault.rejects_hint() && !self.dials.hints.is_empty() => self.dials.hints.clear(),
+                None if self.dials.hints.keys().any(|field| fault.rejects(field)) => {
+                    self.dials.hints.retain(|field, _| !fault.rejects(field));
+                }
                 _ => return Ok(Err(fault)),
             }
             head = body[..seam].to_vec();

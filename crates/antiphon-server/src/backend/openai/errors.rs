@@ -31,9 +31,8 @@ const BEFORE_PROMPT: [&str; 6] =
     ["resulted in", "request (", "input (", "input length", "prompt (length", "request contains"];
 const AFTER_PROMPT: [&str; 4] =
     [" input tokens", " in the messages", " tokens in the messages", " tokens from the input"];
-/// What engines say of a budget or an effort that the model has no use for.
-const HINTS: [&str; 5] =
-    ["reasoning_effort", "reasoning effort", "thinking_token_budget", "support thinking", "think value"];
+/// What engines say of an effort that the model has no use for, when they do not name the field.
+const EFFORT: [&str; 3] = ["reasoning effort", "support thinking", "think value"];
 
 /// An error as an upstream gave it.
 pub(super) struct Fault {
@@ -99,9 +98,10 @@ impl Fault {
         Some(Overflow { prompt: prompt.filter(|_| !is_bound), window })
     }
 
-    pub fn rejects_hint(&self) -> bool {
+    /// Whether the upstream objects to this field of the request.
+    pub fn rejects(&self, field: &str) -> bool {
         let text = self.message.to_ascii_lowercase();
-        HINTS.iter().any(|words| text.contains(words))
+        text.contains(field) || field == "reasoning_effort" && EFFORT.iter().any(|words| text.contains(words))
     }
 
     pub fn into_refusal(self, sizes: Sizes) -> Refusal {

@@ -148,6 +148,17 @@ async fn thinking_is_switched_and_measured_in_the_engine_s_terms() {
 }
 
 #[tokio::test]
+async fn a_budget_outlasts_an_effort_that_the_template_rejects() {
+    let thinking = json!({"type": "enabled", "budget_tokens": 2000});
+    let fields = json!({"max_tokens": 4000, "thinking": thinking, "output_config": {"effort": "high"}});
+    let rig = Rig::new("llamacpp").await;
+    rig.answers(fault(400, r#"reasoning_effort "high" is not supported by the chat template"#));
+    let body = rig.sends(fields).await;
+    assert_eq!(body["reasoning_effort"], Value::Null);
+    assert_eq!(body["thinking_budget_tokens"], 2000);
+}
+
+#[tokio::test]
 async fn a_format_is_enforced_and_shown_and_a_prefill_is_continued() {
     let (rig, schema) = (Rig::new("sglang").await, json!({"type": "object"}));
     let body =
