@@ -148,12 +148,12 @@ impl Overflow {
     }
 }
 
-/// The number that follows `words`, past any such link as "is" or "of".
+/// The first number that follows `words`, past any such link as "is" or "of".
 fn number_after(text: &str, words: &str) -> Option<u64> {
-    let after = text.split_once(words)?.1;
-    let number =
-        &after[after.find(|c: char| c.is_ascii_digit()).filter(|&gap| gap <= " is only ".len())?..];
-    number.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    text.split(words).skip(1).find_map(|after| {
+        let gap = after.find(|c: char| c.is_ascii_digit()).filter(|&gap| gap <= " is only ".len())?;
+        after[gap..].split(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok()
+    })
 }
 
 fn number_before(text: &str, words: &str) -> Option<u64> {

@@ -71,6 +71,19 @@ async fn a_large_max_tokens_is_no_overflow() {
 }
 
 #[tokio::test]
+async fn the_window_in_an_error_overrules_the_listed_one() {
+    let said = "Requested token count exceeds the model's maximum context length. This model's maximum \
+                context length is 6000 tokens on this server. You requested a total of 9000 tokens: 5000 \
+                tokens from the input messages and 4000 tokens for the completion.";
+    let choice = json!({"message": {"content": "It is"}, "finish_reason": "length"});
+    let usage = json!({"prompt_tokens": 5000, "completion_tokens": 1000});
+    let rig = Rig::new("sglang").await;
+    rig.answers(fault(400, said)).answers(Json(json!({"choices": [choice], "usage": usage})));
+    let message = rig.post(json!({"max_tokens": 4000})).await.ok().await;
+    assert_eq!(message["stop_reason"], "model_context_window_exceeded");
+}
+
+#[tokio::test]
 async fn statuses_keep_their_meaning_for_the_caller() {
     let rig = Rig::new("other").await;
     let limited =
