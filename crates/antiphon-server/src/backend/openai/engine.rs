@@ -59,6 +59,8 @@ pub(super) struct Offer {
     pub id: String,
     pub engine: EngineKind,
     pub window: Option<u64>,
+    /// The window at which the engine itself ends a reply, whatever the settings say.
+    pub own_window: Option<u64>,
     pub abilities: Abilities,
     /// Why it cannot use tools, where the engine would take them all the same and answer in text.
     pub bar_to_tools: Option<&'static str>,
@@ -98,10 +100,12 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
     let offer = |model: &Value| {
         let windows = [&model["max_model_len"], &model["meta"]["n_ctx"], &model["context_length"]];
         let served = windows.into_iter().chain([&properties["default_generation_settings"]["n_ctx"]]);
+        let own_window = served.filter_map(Value::as_u64).find(|&tokens| tokens > 0);
         Some(Offer {
             id: model["id"].as_str()?.to_owned(),
             engine,
-            window: settings.context.or(served.filter_map(Value::as_u64).find(|&tokens| tokens > 0)),
+            window: settings.context.or(own_window),
+            own_window,
             abilities: Abilities { thinking: true, images: properties["modalities"]["vision"] != false },
             bar_to_tools: bar_to_tools(&properties),
         })

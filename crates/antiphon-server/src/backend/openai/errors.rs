@@ -26,6 +26,8 @@ const WINDOW: [&str; 7] = [
     "maximum allowed input length",
     "maximum prompt length",
 ];
+/// What they say of an overflow without naming the window.
+const TOO_LONG: [&str; 3] = ["prompt is too long", "prompt too long", "max_completion_tokens is too large"];
 /// The words before the size of the prompt, and the words after it.
 const BEFORE_PROMPT: [&str; 6] =
     ["resulted in", "request (", "input (", "input length", "prompt (length", "request contains"];
@@ -83,8 +85,7 @@ impl Fault {
 
     pub fn overflow(&self) -> Option<Overflow> {
         let text = self.message.to_ascii_lowercase();
-        let names_window =
-            WINDOW.iter().chain(&["prompt is too long", "prompt too long"]).any(|it| text.contains(it));
+        let names_window = WINDOW.iter().chain(&TOO_LONG).any(|it| text.contains(it));
         // A full cache is a 500 in much the same words, and no fault of the prompt.
         let is_refused = matches!(self.status.as_u16(), 400 | 413 | 422);
         if !(is_refused && names_window || self.code == "context_length_exceeded") {

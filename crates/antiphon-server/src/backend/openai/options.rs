@@ -73,10 +73,10 @@ impl Dials {
         let mut hints = Map::new();
         hints.extend(budget_key.zip(budget).map(|(key, tokens)| (key.into(), tokens.into())));
         hints.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        // No engine but llama-server takes a limit of 0, or one beyond the window.
+        // Not every engine takes a limit of 0, or one beyond the window.
         let max_tokens = request.max_tokens.map(|limit| limit.max(1));
         let is_idle =
-            |limit: &u64| offer.engine.is_like_vllm() && offer.window.is_some_and(|it| *limit >= it);
+            |limit: &u64| offer.engine.is_like_vllm() && offer.own_window.is_some_and(|it| *limit >= it);
         Self {
             model: offer.id.clone(),
             max_tokens: max_tokens.filter(|it| !is_idle(it)),

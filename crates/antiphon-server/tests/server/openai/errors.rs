@@ -71,6 +71,19 @@ async fn a_large_max_tokens_is_no_overflow() {
 }
 
 #[tokio::test]
+async fn max_tokens_is_left_out_only_beyond_the_engine_s_own_window() {
+    let settings = OpenAiSettings { context: Some(1000), ..Default::default() };
+    let rig = Rig::with("vllm", json!({}), settings).await;
+    assert_eq!(rig.sends(json!({"max_tokens": 2000})).await["max_tokens"], 2000);
+
+    let settings = OpenAiSettings { engine: Some(antiphon_server::EngineKind::Sglang), ..Default::default() };
+    let rig = Rig::with("proxy", json!({}), settings).await;
+    let said = "max_completion_tokens is too large: 9000.This model supports at most 8192 completion tokens.";
+    rig.answers(fault(400, said));
+    assert_eq!(rig.sends(json!({"max_tokens": 9000})).await["max_tokens"], Value::Null);
+}
+
+#[tokio::test]
 async fn the_window_in_an_error_overrules_the_listed_one() {
     let said = "Requested token count exceeds the model's maximum context length. This model's maximum \
                 context length is 6000 tokens on this server. You requested a total of 9000 tokens: 5000 \
