@@ -59,9 +59,11 @@ pub(super) struct Offer {
     pub id: String,
     pub engine: EngineKind,
     pub window: Option<u64>,
+    /// The window at which the engine itself ends a reply, whatever the settings say.
+    pub own_window: Option<u64>,
     pub abilities: Abilities,
-    /// llama-server leaves tools out without a word when the chat template has no place for them.
-    pub takes_tools: bool,
+    /// Why it cannot use tools, where the engine would take them all the same and answer in text.
+    pub bar_to_tools: Option<&'static str>,
 }
 
 #[derive(Deserialize)]
@@ -89,24 +91,37 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
     if engine == EngineKind::Ollama && settings.context.is_none() {
         tracing::warn!("Ollama cuts a long prompt without a word: set `context` for it to have that refused");
     }
-    // With several models it is a router, whose properties are not theirs.
     let properties = match (engine, models.len()) {
+        // With several models it is a router, whose properties are not theirs.
         (EngineKind::LlamaServer, 1) => get(upstream, "../props").await.unwrap_or_default(),
+        (EngineKind::Sglang, _) => get(upstream, "../model_info").await.unwrap_or_default(),
         _ => Value::Null,
     };
     let offer = |model: &Value| {
         let windows = [&model["max_model_len"], &model["meta"]["n_ctx"], &model["context_length"]];
         let served = windows.into_iter().chain([&properties["default_generation_settings"]["n_ctx"]]);
+        let own_window = served.filter_map(Value::as_u64).find(|&tokens| tokens > 0);
         Some(Offer {
             id: model["id"].as_str()?.to_owned(),
             engine,
-            window: settings.context.or(served.filter_map(Value::as_u64).find(|&tokens| tokens > 0)),
+            window: settings.context.or(own_window),
+            own_window,
             abilities: Abilities { thinking: true, images: properties["modalities"]["vision"] != false },
-            takes_tools: properties["chat_template_caps"]["supports_tools"] != false,
+            bar_to_tools: bar_to_tools(&properties),
         })
     };
     let offers: Option<_> = models.iter().map(offer).collect();
     Ok(offers.ok_or_else(|| errors::malformed(&"a model has no `id`"))?)
+}
+
+fn bar_to_tools(properties: &Value) -> Option<&'static str> {
+    let template = &properties["chat_template_caps"];
+    // llama-server learns how to parse a call from how the template writes one.
+    if template["supports_tools"] == false || template["supports_tool_calls"] == false {
+        return Some("its upstream's chat template has no place for them");
+    }
+    let lacks_parser = properties.get("tool_call_parser").is_some_and(Value::is_null);
+    lacks_parser.then_some("its upstream was started without `--tool-call-parser`")
 }
 
 async fn get<T: DeserializeOwned>(upstream: &Upstream, path: &str) -> Result<T, Refusal> {

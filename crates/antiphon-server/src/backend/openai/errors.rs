@@ -26,14 +26,15 @@ const WINDOW: [&str; 7] = [
     "maximum allowed input length",
     "maximum prompt length",
 ];
+/// What they say of an overflow without naming the window.
+const TOO_LONG: [&str; 3] = ["prompt is too long", "prompt too long", "max_completion_tokens is too large"];
 /// The words before the size of the prompt, and the words after it.
 const BEFORE_PROMPT: [&str; 6] =
     ["resulted in", "request (", "input (", "input length", "prompt (length", "request contains"];
 const AFTER_PROMPT: [&str; 4] =
     [" input tokens", " in the messages", " tokens in the messages", " tokens from the input"];
-/// What engines say of a budget or an effort that the model has no use for.
-const HINTS: [&str; 5] =
-    ["reasoning_effort", "reasoning effort", "thinking_token_budget", "support thinking", "think value"];
+/// What engines say of an effort that the model has no use for, when they do not name the field.
+const EFFORT: [&str; 3] = ["reasoning effort", "support thinking", "think value"];
 
 /// An error as an upstream gave it.
 pub(super) struct Fault {
@@ -84,8 +85,7 @@ impl Fault {
 
     pub fn overflow(&self) -> Option<Overflow> {
         let text = self.message.to_ascii_lowercase();
-        let names_window =
-            WINDOW.iter().chain(&["prompt is too long", "prompt too long"]).any(|it| text.contains(it));
+        let names_window = WINDOW.iter().chain(&TOO_LONG).any(|it| text.contains(it));
         // A full cache is a 500 in much the same words, and no fault of the prompt.
         let is_refused = matches!(self.status.as_u16(), 400 | 413 | 422);
         if !(is_refused && names_window || self.code == "context_length_exceeded") {
@@ -99,9 +99,10 @@ impl Fault {
         Some(Overflow { prompt: prompt.filter(|_| !is_bound), window })
     }
 
-    pub fn rejects_hint(&self) -> bool {
+    /// Whether the upstream objects to this field of the request.
+    pub fn rejects(&self, field: &str) -> bool {
         let text = self.message.to_ascii_lowercase();
-        HINTS.iter().any(|words| text.contains(words))
+        text.contains(field) || field == "reasoning_effort" && EFFORT.iter().any(|words| text.contains(words))
     }
 
     pub fn into_refusal(self, sizes: Sizes) -> Refusal {
@@ -148,12 +149,12 @@ impl Overflow {
     }
 }
 
-/// The number that follows `words`, past any such link as "is" or "of".
+/// The first number that follows `words`, past any such link as "is" or "of".
 fn number_after(text: &str, words: &str) -> Option<u64> {
-    let after = text.split_once(words)?.1;
-    let number =
-        &after[after.find(|c: char| c.is_ascii_digit()).filter(|&gap| gap <= " is only ".len())?..];
-    number.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    text.split(words).skip(1).find_map(|after| {
+        let gap = after.find(|c: char| c.is_ascii_digit()).filter(|&gap| gap <= " is only ".len())?;
+        after[gap..].split(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok()
+    })
 }
 
 fn number_before(text: &str, words: &str) -> Option<u64> {

@@ -10,6 +10,9 @@ use serde_json::{Map, Value, json};
 use super::conversation::{Conversation, Message};
 use super::engine::{EngineKind, Offer};
 
+/// The most stop sequences that vLLM takes by default. SGLang takes 32.
+const MAX_ENGINE_STOPS: usize = 4;
+
 /// The fields that may have to change between attempts. They go last, so the rest is written only once.
 #[derive(Clone, Serialize)]
 pub(super) struct Dials {
@@ -70,10 +73,10 @@ impl Dials {
         let mut hints = Map::new();
         hints.extend(budget_key.zip(budget).map(|(key, tokens)| (key.into(), tokens.into())));
         hints.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        // No engine but llama-server takes a limit of 0, or one beyond the window.
+        // Not every engine takes a limit of 0, or one beyond the window.
         let max_tokens = request.max_tokens.map(|limit| limit.max(1));
         let is_idle =
-            |limit: &u64| offer.engine.is_like_vllm() && offer.window.is_some_and(|it| *limit >= it);
+            |limit: &u64| offer.engine.is_like_vllm() && offer.own_window.is_some_and(|it| *limit >= it);
         Self {
             model: offer.id.clone(),
             max_tokens: max_tokens.filter(|it| !is_idle(it)),
@@ -108,11 +111,14 @@ impl<'a> Options<'a> {
         }
         if conversation.is_prefilled {
             options.set("continue_final_message", true);
-            options.set("add_generation_prompt", false);
+            // SGLang needs no telling, and refuses to count a prefill if it is told.
+            if engine != EngineKind::Sglang {
+                options.set("add_generation_prompt", false);
+            }
         }
         // A count has no reply to steer.
         if request.max_tokens.is_some() {
-            options.deliver(request, thinks, engine);
+            options.deliver(request, thinks, conversation.is_prefilled, engine);
         }
         Ok(options)
     }
@@ -211,14 +217,17 @@ impl<'a> Options<'a> {
 
     /// An engine would match stop sequences in thinking and in calls too, and most do not say which one it
     /// was. There the reply is streamed and watched here, and hanging up is what stops it.
-    fn deliver(&mut self, request: &Request, thinks: bool, engine: EngineKind) {
+    fn deliver(&mut self, request: &Request, thinks: bool, is_prefilled: bool, engine: EngineKind) {
         let stops = request.stop_sequences();
-        let engine_stops = engine.is_like_vllm() && !thinks && self.tools.is_empty();
+        let is_all_text = !thinks && self.tools.is_empty();
+        let engine_stops = engine.is_like_vllm() && is_all_text && stops.len() <= MAX_ENGINE_STOPS;
         let is_watched = !stops.is_empty() && !engine_stops;
         if !stops.is_empty() && engine_stops {
             self.set("stop", stops);
         }
-        if !request.is_streamed() && !is_watched {
+        // llama-server repeats a prefill in a whole reply, but not in a stream.
+        let would_echo = engine == EngineKind::LlamaServer && is_prefilled;
+        if !request.is_streamed() && !is_watched && !would_echo {
             return;
         }
         self.set("stream", true);

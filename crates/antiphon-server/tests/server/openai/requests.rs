@@ -148,6 +148,17 @@ async fn thinking_is_switched_and_measured_in_the_engine_s_terms() {
 }
 
 #[tokio::test]
+async fn a_budget_outlasts_an_effort_that_the_template_rejects() {
+    let thinking = json!({"type": "enabled", "budget_tokens": 2000});
+    let fields = json!({"max_tokens": 4000, "thinking": thinking, "output_config": {"effort": "high"}});
+    let rig = Rig::new("llamacpp").await;
+    rig.answers(fault(400, r#"reasoning_effort "high" is not supported by the chat template"#));
+    let body = rig.sends(fields).await;
+    assert_eq!(body["reasoning_effort"], Value::Null);
+    assert_eq!(body["thinking_budget_tokens"], 2000);
+}
+
+#[tokio::test]
 async fn a_format_is_enforced_and_shown_and_a_prefill_is_continued() {
     let (rig, schema) = (Rig::new("sglang").await, json!({"type": "object"}));
     let body =
@@ -156,12 +167,35 @@ async fn a_format_is_enforced_and_shown_and_a_prefill_is_continued() {
     assert_eq!(body["messages"][0]["content"], r#"Answer in JSON with this schema: {"type":"object"}"#);
 
     let turns = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
-    let body = rig.sends(json!({"messages": turns})).await;
+    let body = Rig::new("vllm").await.sends(json!({"messages": turns})).await;
     assert_eq!(body["messages"], turns);
     assert_eq!(
         (&body["continue_final_message"], &body["add_generation_prompt"]),
         (&json!(true), &json!(false))
     );
+}
+
+#[tokio::test]
+async fn a_prefill_is_counted_in_terms_that_sglang_takes() {
+    let turns = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
+    let rig = Rig::new("sglang").await;
+    rig.answers(Json(json!({"count": 9})));
+    rig.http.count(ask(MODEL, json!({"messages": turns}))).await.ok().await;
+    let body = rig.seen().remove(0).body;
+    assert_eq!(body["continue_final_message"], true);
+    assert_eq!(body["add_generation_prompt"], Value::Null);
+}
+
+#[tokio::test]
+async fn llama_server_is_asked_for_a_stream_where_it_would_repeat_a_prefill() {
+    let turns = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]);
+    let rig = Rig::new("llamacpp").await;
+    assert_eq!(rig.sends(json!({})).await["stream"], Value::Null);
+
+    rig.answers(stream(&[delta(json!({"content": " hello."})), finish("stop")]));
+    let message = rig.post(json!({"messages": turns})).await.ok().await;
+    assert_eq!(message["content"][0]["text"], " hello.");
+    assert_eq!(rig.seen()[0].body["stream"], true);
 }
 
 #[tokio::test]
@@ -185,6 +219,22 @@ async fn what_an_engine_would_ignore_is_refused_by_name() {
         assert!(message.starts_with(&format!("{path}: this model ")), "{owner}: {message}");
         assert!(rig.seen().is_empty());
     }
+}
+
+#[tokio::test]
+async fn tools_are_refused_where_the_engine_would_not_parse_a_call() {
+    let fields = json!({"tools": [tool("a")]});
+    let rig = Rig::with("sglang", json!({"tool_call_parser": null}), OpenAiSettings::default()).await;
+    assert_eq!(
+        rig.post(fields.clone()).await.invalid().await,
+        "tools: this model cannot use tools: its upstream was started without `--tool-call-parser`"
+    );
+    let rig = Rig::with("sglang", json!({"tool_call_parser": "qwen"}), OpenAiSettings::default()).await;
+    assert_eq!(names(&rig.sends(fields.clone()).await), ["a"]);
+
+    let template = json!({"chat_template_caps": {"supports_tools": true, "supports_tool_calls": false}});
+    let rig = Rig::with("llamacpp", template, OpenAiSettings::default()).await;
+    assert!(rig.post(fields).await.invalid().await.starts_with("tools: this model cannot use tools"));
 }
 
 #[tokio::test]
