@@ -1,11 +1,16 @@
-use antiphon_protocol::{ErrorKind, Turn};
+use antiphon_protocol::{ErrorKind, Piece, Turn};
 
 use super::*;
+use crate::llama::gguf::Value;
 use crate::source::tiny::{self, Architecture};
 
 fn load(settings: &Settings) -> Result<Engine, Error> {
+    load_with(settings, &[])
+}
+
+fn load_with(settings: &Settings, metadata: &[(&str, Value)]) -> Result<Engine, Error> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    tiny::write(Architecture::Llama, file.path());
+    tiny::write_with(Architecture::Llama, file.path(), metadata);
     Engine::load(file.path(), settings)
 }
 
@@ -37,4 +42,16 @@ fn a_full_queue_is_overloaded_until_a_place_is_free() {
 fn a_context_beyond_the_models_training_is_refused() {
     let error = load(&Settings { context: Some(1 << 30), ..Settings::default() }).err().unwrap();
     assert!(error.to_string().contains("that this model was trained on"), "{error}");
+}
+
+#[test]
+fn tokens_that_the_file_suppresses_are_never_sampled() {
+    let all_but_one = (0..tiny::VOCABULARY.cast_signed()).filter(|&token| token != i32::from(b'a'));
+    let metadata = [("tokenizer.ggml.suppress_tokens", Value::I32s(all_but_one.collect()))];
+    let engine = load_with(&Settings { threads: Some(1), ..Settings::default() }, &metadata).unwrap();
+    let texts = ask(&engine, 5).unwrap().filter_map(|output| match output {
+        Output::Piece(Piece::Text(text)) => Some(text),
+        _ => None,
+    });
+    assert_eq!(texts.collect::<String>(), "aaaaa");
 }

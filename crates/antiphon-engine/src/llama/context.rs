@@ -15,6 +15,7 @@ pub(crate) struct Context {
     raw: NonNull<sys::llama_context>,
     shape: Shape,
     weights: Arc<Weights>,
+    suppressed: Vec<usize>,
 }
 
 // SAFETY: a context is tied to no thread, and every call on it takes `&mut self`.
@@ -46,7 +47,7 @@ impl Context {
         };
         let raw = NonNull::new(raw)
             .ok_or_else(|| failure(format_args!("cannot make a context of {} tokens", shape.cells)))?;
-        Ok(Self { raw, shape, weights })
+        Ok(Self { raw, shape, suppressed: weights.suppressed_tokens(), weights })
     }
 
     fn memory(&mut self) -> sys::llama_memory_t {
@@ -124,7 +125,9 @@ impl Model for Context {
             let row = sys::llama_get_logits_ith(self.raw.as_ptr(), index as i32);
             assert!(!row.is_null(), "token {index} of the pass has no logits");
             let size = sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(self.weights.raw()));
-            std::slice::from_raw_parts_mut(row, size as usize)
+            let logits = std::slice::from_raw_parts_mut(row, size as usize);
+            self.suppressed.iter().for_each(|&token| logits[token] = f32::NEG_INFINITY);
+            logits
         }
     }
 

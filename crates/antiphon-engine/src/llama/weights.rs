@@ -86,6 +86,17 @@ impl Weights {
         unsafe { sys::llama_model_n_ctx_train(self.raw()) as usize }
     }
 
+    /// The tokens that the file says must never be sampled. llama.cpp leaves that to its caller.
+    pub(super) fn suppressed_tokens(&self) -> Vec<usize> {
+        let mut count = 0_i32;
+        // SAFETY: the model is live, and owns `count` tokens at the pointer, all within its vocabulary.
+        unsafe {
+            let vocab = sys::llama_model_get_vocab(self.raw());
+            let tokens = sys::llama_vocab_get_suppress_tokens(vocab, &raw mut count);
+            (0..count as usize).map(|at| tokens.add(at).read() as usize).collect()
+        }
+    }
+
     /// The size of all tensors in bytes.
     pub fn size(&self) -> u64 {
         // SAFETY: the model is live.

@@ -50,6 +50,11 @@ impl Architecture {
 
 /// Writes the same model every time.
 pub(crate) fn write(architecture: Architecture, path: &Path) {
+    write_with(architecture, path, &[]);
+}
+
+/// The same, with more metadata.
+pub(crate) fn write_with(architecture: Architecture, path: &Path, more: &[(&str, Value)]) {
     let mut model = Model { random: fastrand::Rng::with_seed(7), tensors: Vec::new(), data: Vec::new() };
     // Gemma multiplies embeddings by the root of the width, which would drown out the context.
     let embedding_gain = if architecture == Architecture::SlidingWindow { 0.5 } else { 4.0 };
@@ -83,7 +88,9 @@ pub(crate) fn write(architecture: Architecture, path: &Path) {
             model.norm(&format!("{block}.{name}"), *size);
         }
     }
-    gguf::write(path, &metadata(architecture), &model.tensors, |index, out| {
+    let mut metadata = metadata(architecture);
+    more.iter().for_each(|(key, value)| metadata.set(*key, value.clone()));
+    gguf::write(path, &metadata, &model.tensors, |index, out| {
         model.data[index].iter().try_for_each(|number| out.write_all(&number.to_le_bytes()))
     })
     .unwrap();
