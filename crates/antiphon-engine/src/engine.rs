@@ -232,7 +232,7 @@ fn default_sampling(weights: &Weights, settings: &Settings) -> Sampling {
     Sampling {
         temperature: settings
             .temperature
-            .or(recommended(weights, "temp"))
+            .or(recommended::<f32>(weights, "temp").filter(|temperature| temperature.is_finite()))
             .unwrap_or(FALLBACK_SAMPLING.temperature),
         top_p: settings.top_p.or(recommended(weights, "top_p")).unwrap_or(FALLBACK_SAMPLING.top_p),
         top_k: settings.top_k.or(recommended(weights, "top_k")).unwrap_or(FALLBACK_SAMPLING.top_k),

@@ -55,3 +55,9 @@ fn tokens_that_the_file_suppresses_are_never_sampled() {
     });
     assert_eq!(texts.collect::<String>(), "aaaaa");
 }
+
+#[test]
+fn a_recommended_temperature_that_is_not_a_number_is_ignored() {
+    let metadata = [("general.sampling.temp", Value::F32(f32::NAN))];
+    assert_eq!(load_with(&Settings::default(), &metadata).unwrap().sampling, FALLBACK_SAMPLING);
+}
