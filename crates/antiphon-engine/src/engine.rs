@@ -199,8 +199,9 @@ impl Iterator for Generation {
 fn unsuitable(weights: &Weights, kernels: bool) -> Option<&'static str> {
     match weights.metadata("general.architecture")?.as_str() {
         "deepseek4" | "minimax-m3" => Some("its attention cannot use a KV pool that requests share"),
-        // These look tokens up in the output matrix, which the kernels rearrange.
-        "codeshell" | "clef" if kernels => Some("this architecture needs the kernels turned off"),
+        "clef" => Some("it scores text, and does not continue it"),
+        // It looks tokens up in the output matrix, which the kernels rearrange.
+        "codeshell" if kernels => Some("this architecture needs the kernels turned off"),
         _ if !weights.is_generative() => Some("it is not a model that continues text"),
         _ => None,
     }

@@ -47,7 +47,12 @@ impl Context {
         };
         let raw = NonNull::new(raw)
             .ok_or_else(|| failure(format_args!("cannot make a context of {} tokens", shape.cells)))?;
-        Ok(Self { raw, shape, suppressed: weights.suppressed_tokens(), weights })
+        let mut context = Self { raw, shape, suppressed: weights.suppressed_tokens(), weights };
+        // Without one, llama.cpp runs each pass as an encoder would, with no sight of earlier ones.
+        if context.memory().is_null() {
+            return Err(Error::new("the model keeps no memory of its context, so it cannot continue text"));
+        }
+        Ok(context)
     }
 
     fn memory(&mut self) -> sys::llama_memory_t {
