@@ -18,6 +18,8 @@ const ANYTHING: &str = "/(?s:.*)/";
 /// A key that the schema does not list.
 const FREE_KEY: &str = r"/[\p{L}\p{N}_.$@-]{1,64}/";
 const ANY_VALUE: &Value = &Value::Bool(true);
+/// Each argument that is JSON repeats the definitions that it uses, so a grammar can dwarf its schema.
+const MAX_GRAMMAR_BYTES: usize = 16 << 20;
 
 /// An expression of the grammar, or why there is none.
 type Expression = Result<String, String>;
@@ -230,11 +232,14 @@ impl<'a> Bare<'a, '_> {
     }
 
     /// JSON that matches `node` and is of one of `kinds`.
-    fn json(&mut self, node: &Value, kinds: Kinds) -> String {
-        match self.kinds(node) == kinds {
+    fn json(&mut self, node: &Value, kinds: Kinds) -> Expression {
+        if self.lark.text.len() > MAX_GRAMMAR_BYTES {
+            return Err("it is too large for this model's tool format".to_owned());
+        }
+        Ok(match self.kinds(node) == kinds {
             true => self.lark.json(node, self.schema),
             false => self.lark.json(&json!({"allOf": [{"type": kinds.names()}, node]}), self.schema),
-        }
+        })
     }
 
     /// A bare string or JSON, and then `end`. A string may not look like another kind that is allowed.
@@ -255,7 +260,7 @@ impl<'a> Bare<'a, '_> {
             options.push(self.text_until(&text.join(" & "), end));
         }
         if kinds != Kinds::STRING {
-            let json = self.json(node, kinds & (Kinds::SCALARS | Kinds::CONTAINERS));
+            let json = self.json(node, kinds & (Kinds::SCALARS | Kinds::CONTAINERS))?;
             options.push(format!("{json} {}", self.lark.syntax(end)));
         }
         Ok(either(&options))
@@ -339,7 +344,7 @@ impl<'a> Bare<'a, '_> {
             options.push(format!("{} {}", self.lark.syntax(quote), self.text_until(&text, quote)));
         }
         if kinds.has_any(Kinds::SCALARS) {
-            options.push(self.json(node, kinds & Kinds::SCALARS));
+            options.push(self.json(node, kinds & Kinds::SCALARS)?);
         }
         if kinds.has_any(Kinds::ARRAY) {
             options.push(self.quoted_array(node, quote)?);

@@ -66,12 +66,21 @@ impl Schema {
         node["$ref"].as_str()?.strip_prefix(DEFINITIONS)?.parse().ok()
     }
 
-    /// `node` as a schema that stands alone.
+    /// `node` as a schema that stands alone, with only the definitions that it reaches.
     pub fn standalone(&self, node: &Value) -> Value {
         let mut alone = if node.is_object() { node.clone() } else { json!({"allOf": [node]}) };
-        if node.to_string().contains(DEFINITIONS) {
-            let numbered = self.definitions.iter().enumerate();
-            alone["$defs"] = numbered.map(|(index, schema)| (index.to_string(), schema.clone())).collect();
+        let (mut pending, mut reached) = (vec![node], Map::new());
+        while let Some(part) = pending.pop() {
+            pending.extend(part.as_array().into_iter().flatten());
+            pending.extend(part.as_object().into_iter().flat_map(|members| members.values()));
+            let index = Self::reference(part).filter(|&index| index < self.definitions.len());
+            if let Some(index) = index.filter(|index| !reached.contains_key(&index.to_string())) {
+                reached.insert(index.to_string(), self.definitions[index].clone());
+                pending.push(&self.definitions[index]);
+            }
+        }
+        if !reached.is_empty() {
+            alone["$defs"] = Value::Object(reached);
         }
         alone
     }

@@ -3,6 +3,8 @@
 use fastrand::Rng;
 
 use super::*;
+use crate::chat::lark::Lark;
+use crate::chat::schema::Schema;
 
 fn forcing(value: Value, strict: bool) -> Value {
     let mut tool = tool("set", json!({"v": value}));
@@ -131,6 +133,22 @@ fn large_requests_compile() {
         assert_eq!(reply.summary(), json!([{"t999": {"v": "a"}}, "tool_use"]));
         assert!(allows(&chat, &wide, json!({"p1499": null})));
     }
+}
+
+#[test]
+fn arguments_repeat_only_the_definitions_that_they_use_and_only_up_to_a_bound() {
+    let chat = notations().find(|chat| chat.dialect.family.name == "Qwen XML").unwrap();
+    let grammar_bytes = |definitions: usize, definition: Value| {
+        let refer = |n: usize| (format!("p{n}"), json!({"$ref": format!("#/$defs/d{}", n % definitions)}));
+        let properties: Value = (0..200).map(refer).collect();
+        let definitions: Value = (0..definitions).map(|n| (format!("d{n}"), definition.clone())).collect();
+        let schema = Schema::reduce(&json!({"properties": properties, "$defs": definitions}));
+        let mut lark = Lark::new(&chat.tokenizer);
+        let (start, _) = lark.arguments(chat.dialect.family.arguments, &schema).ok()?;
+        Some(lark.finish(&start).len())
+    };
+    assert!(grammar_bytes(200, json!({"type": "array"})).unwrap() < 200 * 1000);
+    assert_eq!(grammar_bytes(1, json!({"const": ["a".repeat(100_000)]})), None);
 }
 
 #[test]
