@@ -12,6 +12,9 @@ use super::formats;
 /// Limits on one schema: its subschemas, and their nesting with references followed.
 const MAX_NODES: usize = 20_000;
 const MAX_DEPTH: usize = 128;
+/// Every subschema has copies of its path, which a long key would make huge. Subschemas whose paths
+/// agree this far are relaxed together.
+const MAX_PATH_BYTES: usize = 512;
 /// The lexer has a state for each length up to a bound, so larger bounds are not enforced.
 const MAX_COUNT: u64 = 8192;
 /// Integers stay within what every JSON reader holds exactly in 64 bits.
@@ -117,6 +120,7 @@ impl<'a> Reducer<'a> {
 
     fn schema(&mut self, schema: &'a Value, path: &str, depth: usize) -> Value {
         self.nodes += 1;
+        let path = &path[..path.floor_char_boundary(MAX_PATH_BYTES)];
         let Some(keywords) = schema.as_object() else { return Value::Bool(*schema != false) };
         let mut kept = Map::new();
         for (keyword, value) in keywords {

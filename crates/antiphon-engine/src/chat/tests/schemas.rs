@@ -152,6 +152,14 @@ fn arguments_repeat_only_the_definitions_that_they_use_and_only_up_to_a_bound() 
 }
 
 #[test]
+fn a_long_key_is_not_copied_for_each_schema_under_it() {
+    let key = "é".repeat(10_000);
+    let schema = json!({"properties": {key: {"anyOf": [{"not": true}]}}});
+    let relaxed = Schema::reduce(&schema).relaxed;
+    assert!(matches!(&relaxed[..], [path] if path.len() < 1000 && path.ends_with(".not")));
+}
+
+#[test]
 fn compiled_grammars_are_kept_up_to_a_bound() {
     let chat = chat(CHATML);
     let compile = |n: usize| {
