@@ -117,7 +117,8 @@ impl<'a> Lark<'a> {
 
 /// Text that may come from a request, so never markup.
 pub(super) fn string(text: &str) -> String {
-    Value::from(text).to_string()
+    // Lark's strings are JSON's, except that DEL must be escaped too.
+    Value::from(text).to_string().replace('\u{7f}', "\\u007f")
 }
 
 pub(super) fn either(options: &[String]) -> String {

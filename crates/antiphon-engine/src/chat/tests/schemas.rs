@@ -60,6 +60,7 @@ fn bounds_that_can_be_enforced_are() {
             json!("xa/bx"),
         ),
         (json!({"type": "string", "format": "date"}), json!("2024-02-29"), json!("2023-02-30")),
+        (json!({"enum": ["a", "b\u{7f}"]}), json!("a"), json!("c")),
         (
             json!({"type": "integer", "exclusiveMinimum": 0, "maximum": 9_007_199_254_740_991_u64}),
             json!(1),
