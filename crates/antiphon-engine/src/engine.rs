@@ -202,8 +202,9 @@ impl Iterator for Generation {
 fn unsuitable(weights: &Weights, kernels: bool) -> Option<&'static str> {
     match weights.metadata("general.architecture")?.as_str() {
         "deepseek4" | "minimax-m3" => Some("its attention cannot use a KV pool that requests share"),
-        // These look tokens up in the output matrix, which the kernels rearrange.
-        "codeshell" | "clef" if kernels => Some("this architecture needs the kernels turned off"),
+        "clef" => Some("it scores text, and does not continue it"),
+        // It looks tokens up in the output matrix, which the kernels rearrange.
+        "codeshell" if kernels => Some("this architecture needs the kernels turned off"),
         _ if !weights.is_generative() => Some("it is not a model that continues text"),
         _ => None,
     }
@@ -235,7 +236,7 @@ fn default_sampling(weights: &Weights, settings: &Settings) -> Sampling {
     Sampling {
         temperature: settings
             .temperature
-            .or(recommended(weights, "temp"))
+            .or(recommended::<f32>(weights, "temp").filter(|temperature| temperature.is_finite()))
             .unwrap_or(FALLBACK_SAMPLING.temperature),
         top_p: settings.top_p.or(recommended(weights, "top_p")).unwrap_or(FALLBACK_SAMPLING.top_p),
         top_k: settings.top_k.or(recommended(weights, "top_k")).unwrap_or(FALLBACK_SAMPLING.top_k),

@@ -12,6 +12,9 @@ use super::formats;
 /// Limits on one schema: its subschemas, and their nesting with references followed.
 const MAX_NODES: usize = 20_000;
 const MAX_DEPTH: usize = 128;
+/// Every subschema has copies of its path, which a long key would make huge. Subschemas whose paths
+/// agree this far are relaxed together.
+const MAX_PATH_BYTES: usize = 512;
 /// The lexer has a state for each length up to a bound, so larger bounds are not enforced.
 const MAX_COUNT: u64 = 8192;
 /// Integers stay within what every JSON reader holds exactly in 64 bits.
@@ -66,12 +69,21 @@ impl Schema {
         node["$ref"].as_str()?.strip_prefix(DEFINITIONS)?.parse().ok()
     }
 
-    /// `node` as a schema that stands alone.
+    /// `node` as a schema that stands alone, with only the definitions that it reaches.
     pub fn standalone(&self, node: &Value) -> Value {
         let mut alone = if node.is_object() { node.clone() } else { json!({"allOf": [node]}) };
-        if node.to_string().contains(DEFINITIONS) {
-            let numbered = self.definitions.iter().enumerate();
-            alone["$defs"] = numbered.map(|(index, schema)| (index.to_string(), schema.clone())).collect();
+        let (mut pending, mut reached) = (vec![node], Map::new());
+        while let Some(part) = pending.pop() {
+            pending.extend(part.as_array().into_iter().flatten());
+            pending.extend(part.as_object().into_iter().flat_map(|members| members.values()));
+            let index = Self::reference(part).filter(|&index| index < self.definitions.len());
+            if let Some(index) = index.filter(|index| !reached.contains_key(&index.to_string())) {
+                reached.insert(index.to_string(), self.definitions[index].clone());
+                pending.push(&self.definitions[index]);
+            }
+        }
+        if !reached.is_empty() {
+            alone["$defs"] = Value::Object(reached);
         }
         alone
     }
@@ -108,6 +120,7 @@ impl<'a> Reducer<'a> {
 
     fn schema(&mut self, schema: &'a Value, path: &str, depth: usize) -> Value {
         self.nodes += 1;
+        let path = &path[..path.floor_char_boundary(MAX_PATH_BYTES)];
         let Some(keywords) = schema.as_object() else { return Value::Bool(*schema != false) };
         let mut kept = Map::new();
         for (keyword, value) in keywords {
