@@ -190,6 +190,9 @@ impl<M: Model> Scheduler<M> {
             job.checkpoints.push(opened.agreed);
         }
         job.start(reused);
+        job.overtaken = 0;
+        // The next in the queue may now be the one to make way for.
+        self.may_admit = true;
         let at = self.running.partition_point(|(_, other)| other.lane.priority <= job.lane.priority);
         self.running.insert(at, (opened.seq, job));
     }
