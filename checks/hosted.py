@@ -25,6 +25,7 @@ from typing import Any
 
 import anthropic
 from anthropic._cloud_clients.aws._auth import get_auth_headers
+
 from api import Json
 from server import Server
 
@@ -138,7 +139,13 @@ def platforms(url: str) -> list[Platform]:
     runtime = [("claude-opus-5-5", "us.anthropic.claude-opus-5-5"), (arn, arn)]
     bedrock, mantle = (f"[serve.bedrock]\nregion = '{REGION}'\nurl = '{url}{path}'\n" for path in ("", "/anthropic"))
     return [
-        Platform("Bedrock, signed", anthropic.AnthropicBedrock(base_url=url, **aws, **KEYS), bedrock + STATED_KEYS, runtime, "bedrock"),
+        Platform(
+            "Bedrock, signed",
+            anthropic.AnthropicBedrock(base_url=url, **aws, **KEYS),
+            bedrock + STATED_KEYS,
+            runtime,
+            "bedrock",
+        ),
         Platform(
             "Bedrock, token",
             anthropic.AnthropicBedrock(base_url=url, api_key=TOKEN, **aws),
@@ -167,9 +174,9 @@ THINKING = {"type": "enabled", "budget_tokens": 5000}
 EXTRAS: Json = {"extra_headers": {"anthropic-beta": "a-2026,b-2027", "anthropic-user-profile-id": "u"}}
 CALLS: dict[str, Callable[[Any, str], Any]] = {
     "create": lambda api, model: api.create(model=model, max_tokens=9, messages=TURNS, tools=TOOLS).to_dict(),
-    "betas": lambda api, model: (
-        api.create(model=model, max_tokens=9, messages=TURNS, extra_body={"new": [1]}, **EXTRAS).to_dict()
-    ),
+    "betas": lambda api, model: api.create(
+        model=model, max_tokens=9, messages=TURNS, extra_body={"new": [1]}, **EXTRAS
+    ).to_dict(),
     "stream": lambda api, model: [
         event.to_dict() for event in api.create(model=model, max_tokens=9, messages=TURNS, stream=True)
     ],

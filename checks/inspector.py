@@ -17,6 +17,7 @@ from typing import Any
 
 import httpx
 from anthropic import Anthropic, beta_tool
+
 from api import prose
 from browser import Browser
 from server import Server

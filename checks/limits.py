@@ -20,6 +20,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
+
 from server import Server, free_port
 
 TOLERANCE = 0.05

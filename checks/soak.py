@@ -51,7 +51,9 @@ def tool_call(api: Api) -> None:
 
 
 def structured(api: Api) -> None:
-    json.loads(text_of(api.create(output_config={"format": {"type": "json_schema", "schema": schema()}}, max_tokens=60)))
+    json.loads(
+        text_of(api.create(output_config={"format": {"type": "json_schema", "schema": schema()}}, max_tokens=60))
+    )
 
 
 def hang_up(api: Api) -> None:
@@ -132,7 +134,11 @@ def main() -> int:
         f" --ram-cache-mib 32 --disk-cache-mib 64 --openai {engine.url}/v1 --anthropic {anthropic.url}"
         " --api-key test-key --api-key other-key --port {port} --data-dir {dir}"
     )
-    with tempfile.TemporaryDirectory() as folder, Server(command, Path(folder)) as server, ThreadPoolExecutor(4) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(command, Path(folder)) as server,
+        ThreadPoolExecutor(4) as pool,
+    ):
         until, samples = time.monotonic() + 60 * args.minutes, []
         callers = [
             pool.submit(keep_calling, Api(server.url, "local", key), tasks, pause, until)

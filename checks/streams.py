@@ -87,7 +87,7 @@ async def stalled_reader(server: Server, upstream: Upstream) -> str:
 
 
 async def open_streams(server: Server, upstream: Upstream, count: int) -> str:
-    before, streams = resident_mib(server), []
+    before, streams = resident_mib(server), list[tuple[asyncio.StreamReader, asyncio.StreamWriter]]()
     while len(streams) < count:
         streams += await asyncio.gather(*(begin(server, "Hi") for _ in range(min(50, count - len(streams)))))
     held = resident_mib(server)
