@@ -92,6 +92,6 @@ async fn answer(
 fn start_afresh(facts: &mut Facts, choice: &Choice, source: &str) {
     facts.model = Some(choice.id.clone());
     (facts.upstream, facts.upstream_id) = ((source != choice.id).then(|| source.to_owned()), None);
-    (facts.usage, facts.reused, facts.first_token) = (None, None, None);
+    (facts.usage, facts.presumed, facts.reused, facts.first_token) = (None, None, None, None);
     (facts.generating, facts.stop, facts.error) = (false, None, None);
 }

@@ -45,6 +45,10 @@ pub(crate) async fn generate(server: Arc<Server>, log: Log, accepted: Accepted) 
     let (size, is_estimate) = (prompt.tokens(), prompt.is_estimate());
     let plan = server.ledger().plan(&keys, Instant::now().into_std(), |at| prompt.tokens_through(at));
     let marked = plan.marks.iter().map(|mark| mark.tokens).collect();
+    let tier = if background { "batch" } else { "standard" };
+    // Until the backend says otherwise, nothing counts as read.
+    let usage = Usage { service_tier: Some(tier.into()), ..plan.usage(size, 0) };
+    log.note(|facts| facts.presumed = Some(usage.clone()));
     let starting = prompt.start(Job { workspace, marked, background });
     let steps = server.interrupt.run_until_cancelled(starting).await.ok_or_else(shutting_down)??;
     log.note(|facts| facts.generating = true);
@@ -56,13 +60,11 @@ pub(crate) async fn generate(server: Arc<Server>, log: Log, accepted: Accepted) 
         (true, false) if plan.read.is_some() => timeout(PATIENCE, source.next()).await.unwrap_or_default(),
         (true, false) => Vec::new(),
     };
-    let tier = if background { "batch" } else { "standard" };
     let mut generation = Generation {
         source,
         log,
         writer: Some(writer.diagnostics(plan.diagnostics.clone())),
-        // Until the backend says otherwise, nothing counts as read.
-        usage: Usage { service_tier: Some(tier.into()), ..plan.usage(size, 0) },
+        usage,
         plan,
         size,
         reused: None,

@@ -67,6 +67,8 @@ pub(crate) struct Facts {
     /// What the request has spent. Note it as soon as the input is known, and keep `output_tokens`
     /// current, if only by estimate: it is what a caller who hangs up is charged.
     pub usage: Option<Usage>,
+    /// Stands in for `usage` if a request that was handed to a model ends with neither that nor an error.
+    pub presumed: Option<Usage>,
     /// Not computed again, whether marked or not.
     pub reused: Option<u64>,
     pub first_token: Option<Instant>,
@@ -190,7 +192,14 @@ impl Drop for Open {
         let State { facts, queued, reservation, .. } = &mut *state;
         server.metrics.in_flight.dec();
         server.metrics.queued.dec_by(i64::from(*queued));
-        // A request that was refused further on has spent no tokens. If its caller left, the estimate stands.
+        // Before usage is presumed, which the inspector would take for a cache miss.
+        if facts.inspected.is_some() {
+            server.inspector.close(&self.record(facts));
+        }
+        if facts.usage.is_none() && facts.error.is_none() {
+            facts.usage = facts.presumed.take();
+        }
+        // A request that was refused further on has spent no tokens.
         let nothing = facts.error.is_some().then(Usage::default);
         if let (Some(reservation), Some(usage)) = (reservation, facts.usage.as_ref().or(nothing.as_ref())) {
             reservation.settle(&server.limiter, usage);
@@ -202,7 +211,6 @@ impl Drop for Open {
         record.write_line();
         server.metrics.count(&record, |model| server.knows(model));
         server.usage.add(&record);
-        server.inspector.close(&record);
     }
 }
 

@@ -13,10 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use antiphon_client::{Client, Error};
-use antiphon_protocol::Endpoint;
+use antiphon_protocol::{Endpoint, Usage};
 use axum::body::Bytes;
 use axum::response::Response;
-use memchr::memmem;
+use memchr::{memchr, memchr_iter, memmem};
 use serde_json::Value;
 
 use self::headers::Account;
@@ -32,6 +32,8 @@ use crate::{Server, inspector};
 /// The longest that the API works on a reply that is not streamed.
 const MAX_WAIT: Duration = Duration::from_secs(3600);
 const BYTES_PER_TOKEN: usize = 4;
+/// An image or a PDF is taken to cost as much as this much text, however long its encoding.
+const MEDIA_BYTES: usize = 6000;
 
 /// Anthropic's API, another server that speaks it, or Claude on a cloud platform.
 ///
@@ -105,7 +107,7 @@ impl Relay {
         choice: &Choice<'_>,
         id: &str,
     ) -> Result<Response, Failure> {
-        let Exchange { server, caller, endpoint, headers, query, .. } = &**exchange;
+        let Exchange { server, caller, log, endpoint, headers, query, .. } = &**exchange;
         let (outline, id) = (outline.clone(), id.to_owned());
         let body = exchange.pass(move |exchange| Ok(outgoing(exchange, outline, id))).await?;
         let body =
@@ -114,6 +116,8 @@ impl Relay {
             Endpoint::CountTokens => "/v1/messages/count_tokens",
             Endpoint::Messages => {
                 exchange.admit(choice, uncached_tokens(&body)).await?;
+                let presumed = Usage::new(prompt_tokens(&body), 0);
+                log.note(|facts| facts.presumed = Some(presumed));
                 "/v1/messages"
             }
         };
@@ -150,6 +154,22 @@ fn uncached_tokens(body: &[u8]) -> u64 {
     let misleads =
         [r#""cache_control""#, r#""base64""#].iter().any(|it| memmem::find(body, it.as_bytes()).is_some());
     if misleads { 0 } else { estimate_tokens(body.len()) }
+}
+
+/// A guess at the whole prompt, for a caller who leaves before the upstream has counted it.
+fn prompt_tokens(body: &[u8]) -> u64 {
+    if memmem::find(body, br#""base64""#).is_none() {
+        return estimate_tokens(body.len());
+    }
+    let (mut start, mut bytes) = (0, body.len());
+    for end in memchr_iter(b'"', body) {
+        // Only encoded data runs on for so long without a space.
+        if end - start > MEDIA_BYTES && memchr(b' ', &body[start..end]).is_none() {
+            bytes -= end - start - MEDIA_BYTES;
+        }
+        start = end + 1;
+    }
+    estimate_tokens(bytes)
 }
 
 fn estimate_tokens(bytes: usize) -> u64 {

@@ -66,6 +66,20 @@ async fn usage_is_kept_by_key_model_and_user_and_is_whole_after_shutdown() {
 }
 
 #[tokio::test]
+async fn a_caller_who_leaves_before_the_first_step_is_charged_for_the_prompt() {
+    let site = priced_site().await;
+    let (http, body) = (site.holding("operator"), cached("cy"));
+    let work = tokio::select! {
+        work = site.rig.work() => Some(work),
+        _ = http.post(&body) => None,
+    };
+    work.unwrap().steps.closed().await;
+    let folder = site.stop().await;
+    let database = Database::open(folder.path()).unwrap();
+    assert_eq!(rows(&database, &[]).await, [(String::new(), spent([1, 1, 1000, 0, 0], 1251.0))]);
+}
+
+#[tokio::test]
 async fn usage_waits_while_the_database_cannot_be_written() {
     let site = priced_site().await;
     let db = rusqlite::Connection::open(site.folder.path().join("antiphon.db")).unwrap();

@@ -6,7 +6,8 @@ use antiphon_server::{Limits, Script, Source};
 use tokio::time::timeout;
 
 use super::*;
-use crate::http::{ask, logged, outline};
+use crate::accounts::eventually;
+use crate::http::{ask, logged, outline, whole_log};
 
 fn streamed() -> Value {
     ask(CLAUDE, json!({"stream": true}))
@@ -105,6 +106,27 @@ async fn a_caller_who_hangs_up_stops_the_upstream_and_is_charged_for_what_it_had
         line.contains("200 disconnected") && line.contains("input=705 cached=700 reused=700 output=101"),
         "{line}"
     );
+}
+
+#[tokio::test]
+async fn a_caller_who_leaves_before_the_answer_is_charged_an_estimate_of_the_prompt() {
+    let upstream = Upstream::new().await;
+    let limits = Limits { input_tokens: NonZeroU64::new(1000), ..Limits::default() };
+    let (http, _folder) = serve_for(Grant { limits, ..Grant::default() }, upstream.relay(Some("ours"))).await;
+    let source = json!({"type": "base64", "media_type": "image/png", "data": "A".repeat(106_000)});
+    let content = json!([{"type": "image", "source": source}, {"type": "text", "text": "a b ".repeat(2000)}]);
+    let user = "left-the-relay";
+    let fields = json!({"messages": [{"role": "user", "content": content}], "metadata": {"user_id": user}});
+    let request = ask(CLAUDE, fields);
+    let call = tokio::select! {
+        call = upstream.call() => Some(call),
+        _ = http.post(&request) => None,
+    };
+    let tokens = (call.as_ref().unwrap().body.len() - 100_000) / 4;
+    eventually(async || whole_log().contains(user)).await;
+    let line = logged(user);
+    assert!(line.contains(" disconnected ") && line.contains(&format!("input={tokens} cached=0")), "{line}");
+    http.post(&streamed()).await.refused(429, "rate_limit_error").await;
 }
 
 #[tokio::test]
