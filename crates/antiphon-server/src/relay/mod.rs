@@ -5,6 +5,7 @@
 
 mod headers;
 mod models;
+mod other_models;
 mod reply;
 mod tap;
 mod thinking;
@@ -109,7 +110,11 @@ impl Relay {
     ) -> Result<Response, Failure> {
         let Exchange { server, caller, log, endpoint, headers, query, .. } = &**exchange;
         let (outline, id) = (outline.clone(), id.to_owned());
-        let body = exchange.pass(move |exchange| Ok(outgoing(exchange, outline, id))).await?;
+        let body = exchange.pass(move |exchange| {
+            other_models::require_allowed(&exchange.caller, &outline.json)?;
+            Ok(outgoing(exchange, outline, id))
+        });
+        let body = body.await?;
         let body =
             inline(server, caller, body, if self.is_cloud { Foreign::Refuse } else { Foreign::Keep }).await?;
         let path = match endpoint {

@@ -242,6 +242,33 @@ async fn a_key_is_held_to_its_models_and_sees_whichever_limit_is_tighter() {
 }
 
 #[tokio::test]
+async fn a_key_cannot_reach_another_model_as_an_advisor_or_a_fallback() {
+    let upstream = Upstream::new().await;
+    let grant = Grant { models: vec!["claude-sonnet-*".into()], ..Grant::default() };
+    let (http, _folder) = serve_for(grant, upstream.relay(Some("ours"))).await;
+    let naming = |model: &str| {
+        let advisor = json!({"type": "advisor_20260301", "name": "advisor", "model": model});
+        let tools = json!({"tools": [{"name": "clock", "input_schema": {"model": "any"}}, advisor]});
+        let added =
+            json!({"type": "tool_addition", "tool": {"type": "tool_definition", "definition": advisor}});
+        let turns = json!([{"role": "user", "content": "Hi"}, {"role": "system", "content": [added]}]);
+        let fallbacks = json!({"fallbacks": [{"model": model}]});
+        [tools, json!({"messages": turns}), fallbacks].map(|fields| ask(CLAUDE, fields))
+    };
+    for request in naming("claude-opus-5-6") {
+        let why = http.post(&request).await.refused(403, "permission_error").await;
+        assert!(why.contains("may not use claude-opus-5-6"), "{why}");
+    }
+    let twice = format!(r#"{{"model": "{CLAUDE}", "tools": [], "tools": [{{"model": "claude-opus-5-6"}}]}}"#);
+    let why = http.send("POST", "/v1/messages", twice).await.invalid().await;
+    assert!(why.contains("duplicate field `tools`"), "{why}");
+    for request in naming("claude-sonnet-5") {
+        let answer = async |call: Call| call.json(200, &message());
+        upstream.taking(http.post(&request), answer).await.0.ok().await;
+    }
+}
+
+#[tokio::test]
 async fn models_are_relayed_as_they_are_or_listed_beside_the_others() {
     let upstream = Upstream::new().await;
     let model =
