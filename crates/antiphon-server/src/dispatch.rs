@@ -8,7 +8,7 @@ use axum::response::Response;
 
 use crate::backend::UPSTREAM_DOWN;
 use crate::catalog::Choice;
-pub(crate) use crate::exchange::Exchange;
+use crate::exchange::Exchange;
 use crate::fleet::{Failure, Prefix, Target, Tries, Via, prefixes};
 use crate::log::{Facts, clip};
 use crate::outline::Outline;

@@ -16,7 +16,8 @@ use serde_json::value::RawValue;
 use super::table::{Item, Settled, Stored, Verdict};
 use crate::backend::UPSTREAM_DOWN;
 use crate::caller::Caller;
-use crate::dispatch::{Exchange, dispatch};
+use crate::dispatch::dispatch;
+use crate::exchange::Exchange;
 use crate::log::{Log, clip};
 use crate::{Refusal, Server, body, routes};
 

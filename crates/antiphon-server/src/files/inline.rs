@@ -17,7 +17,7 @@ use serde_json::value::RawValue;
 use super::{File, find_each, folder, not_found};
 use crate::caller::Caller;
 use crate::storage::{blocking, failed};
-use crate::{Refusal, Server, body};
+use crate::{Refusal, Server, body, outline};
 
 const MAX_REFERENCES: usize = 2000;
 /// An image in a document in a tool result.
@@ -189,8 +189,7 @@ impl Search<'_> {
                 ("document" | "image", Some((Node { tag, file_id: Some(id), .. }, json)), _)
                     if tag == "file" =>
                 {
-                    let start = json.get().as_ptr().addr() - self.body.as_ptr().addr();
-                    (id, start..start + json.get().len())
+                    (id, outline::span(self.body, json))
                 }
                 // It is never replaced: a file of ours is refused there.
                 ("container_upload", _, Some(id)) => (id, self.body.len()..self.body.len()),

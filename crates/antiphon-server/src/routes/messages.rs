@@ -7,7 +7,8 @@ use axum::extract::{Request, State};
 use axum::response::Response;
 
 use super::guarded;
-use crate::dispatch::{Exchange, dispatch};
+use crate::dispatch::dispatch;
+use crate::exchange::Exchange;
 use crate::{Refusal, Server, body};
 
 pub(super) async fn create(State(server): State<Arc<Server>>, request: Request) -> Result<Response, Refusal> {
