@@ -91,7 +91,8 @@ async fn candidates(
     while let Some(batch) = list.next().await.context("cannot list batches")? {
         let created = time(&batch.created_at)?;
         let delay = created.as_second() - attempt.started_at;
-        if delay < -WINDOW_SECONDS || marker.is_some_and(|(id, at)| *id == batch.id || created < at) {
+        // The marker is on the server's own clock, so it holds however far ahead ours is.
+        if marker.map_or(delay < -WINDOW_SECONDS, |(id, at)| *id == batch.id || created < at) {
             break;
         }
         let fits = batch.request_counts.total() == part.places.len() as u64;

@@ -183,6 +183,17 @@ async fn a_run_killed_while_submitting_resumes_without_submitting_twice() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_clock_that_is_ahead_of_the_servers_does_not_hide_a_batch() {
+    let scene = Scene::new(yes(), [Fate::Delivered, Fate::NeverAnswered]).await;
+    scene.crash().await;
+    let path = scene.folder.path().join("in.jsonl.batch");
+    let state = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(&path, state.replace(r#""started_at":"#, r#""started_at":1"#)).unwrap();
+    let (code, results, stderr) = scene.run(&[]);
+    assert_eq!((code, results, scene.batch_sizes().await), (0, ALL.into(), vec![2, 2, 1]), "{stderr}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn between_two_batches_that_could_be_ours_the_user_chooses() {
     let scene = Scene::new(yes(), [Fate::NeverAnswered]).await;
     scene.crash().await;
