@@ -3,7 +3,7 @@
 //! Each step is appended and synced before the next is taken. The file is locked while a run lasts.
 
 use std::fs::{File, TryLockError};
-use std::io::Write;
+use std::io::{BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
@@ -48,7 +48,13 @@ impl State {
             other => other.with_context(|| format!("cannot lock {name}"))?,
         }
         let (mut state, mut input) = (Self::default(), String::new());
-        for step in serde_json::Deserializer::from_reader(std::io::BufReader::new(&file)).into_iter() {
+        let mut steps = serde_json::Deserializer::from_reader(BufReader::new(&file)).into_iter::<Step>();
+        while let Some(step) = steps.next() {
+            // A full disk or a power cut may leave half a step, which nothing has relied on yet.
+            if !input.is_empty() && step.as_ref().is_err_and(serde_json::Error::is_eof) {
+                file.set_len(steps.byte_offset() as u64).with_context(|| format!("cannot write {name}"))?;
+                break;
+            }
             match step.with_context(|| format!("{name} is not the state of a run"))? {
                 Step::Input(digest) => input = digest,
                 step => state.apply(step),
@@ -113,6 +119,24 @@ impl Drop for State {
     fn drop(&mut self) {
         if let Some(path) = self.path().filter(|_| self.is_empty()) {
             let _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_that_was_cut_short_leaves_the_attempt_in_doubt() {
+        let whole = [r#"{"input":"d"}"#, r#"{"accepted":"a"}"#, r#"{"sending":{"started_at":1}}"#].join("\n");
+        for cut in ["{", r#"{"accepted":"b"#, r#"{"accepted":"b""#, r#""not_acc"#] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("state");
+            std::fs::write(&path, format!("{whole}\n{cut}")).unwrap();
+            let state = State::open(&path, "d").unwrap();
+            assert!(state.batches == ["a"] && state.in_doubt.is_some(), "{cut}");
+            assert_eq!(std::fs::read_to_string(&path).unwrap(), format!("{whole}\n{{\"input\":\"d\"}}\n"));
         }
     }
 }
