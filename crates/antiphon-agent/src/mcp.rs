@@ -94,7 +94,7 @@ impl Server {
             let config = HttpConfig::with_uri(url).custom_headers(values);
             open(StreamableHttpClientTransport::with_client(pool, config)).await
         };
-        Self::new(name, opened.await.map_err(|cause| fault(name, cause))?, None)
+        Self::new(name, opened.await.map_err(|cause| fault(name, without_url(cause)))?, None)
     }
 
     fn new(name: &str, (service, tools): Opened, child: Option<Child>) -> Result<Self> {
@@ -126,7 +126,7 @@ impl Server {
         let tool = Tool::defined(protocol::Tool::new(name, description, schema.into()), move |arguments| {
             let link = Arc::clone(&link);
             let call = CallToolRequestParams::new(own_name.clone()).with_arguments(arguments);
-            async move { output(link.service.call_tool(call).await.map_err(|it| it.to_string())?, images) }
+            async move { output(link.service.call_tool(call).await.map_err(without_url)?, images) }
         });
         let only_reads = listed.annotations.as_ref().and_then(|it| it.read_only_hint) == Some(true);
         if only_reads { tool } else { tool.exclusive() }
@@ -185,6 +185,15 @@ fn block(content: ContentBlock, images: bool) -> Block {
         ContentBlock::ResourceLink(link) => format!("{}: {}", link.name, link.uri),
         _ => left_out("Audio or other content"),
     })
+}
+
+/// reqwest's errors quote the URL, and some servers take their key in its path or query.
+fn without_url(cause: impl std::fmt::Display) -> String {
+    let text = cause.to_string();
+    let Some((before, rest)) = text.split_once(" for url (") else { return text };
+    // A URL may hold a bracket, but no space.
+    let word = rest.split(' ').next().unwrap_or_default();
+    format!("{before}{}", &rest[word.rfind(')').map_or(word.len(), |end| end + 1)..])
 }
 
 fn fault(server: &str, cause: impl std::fmt::Display) -> Error {

@@ -67,3 +67,15 @@ fn a_server_that_fails_to_start_is_named_with_its_last_words() {
         "{stderr}"
     );
 }
+
+#[test]
+fn a_server_that_hangs_up_is_named_without_the_key_in_its_url() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || listener.incoming().for_each(drop));
+    let scene = Scene::new([]);
+    scene.configure(&format!("[agent.mcp.web]\nurl = 'http://{address}/(mcp)?key=hunter2'"));
+    let Ended { code, stderr, .. } = scene.run(&["Go"]);
+    assert!(code == 1 && stderr.starts_with("error: MCP server \"web\": "), "{stderr}");
+    assert!(!stderr.contains("hunter2"), "{stderr}");
+}
