@@ -51,7 +51,12 @@ impl File {
         // The error's own display quotes the line, which may hold a key.
         toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.split('\n').count(), error.message().trim_end())
+            let (line, message) = (before.split('\n').count(), error.message().trim_end());
+            // So may a string that stands where a table should, such as one of headers.
+            match message.strip_prefix("invalid type: string ").and_then(|it| it.rsplit_once("\", ")) {
+                Some((_, expected)) => anyhow!("line {line}: invalid type: string, {expected}"),
+                None => anyhow!("line {line}: {message}"),
+            }
         })
     }
 }

@@ -58,6 +58,8 @@ fn a_fault_in_the_file_gives_its_line_and_never_a_key() {
     {
         assert!(fault(text).starts_with("line 2: ") && !fault(text).contains("secret"), "{}", fault(text));
     }
+    let headers = fault("[serve.anthropic]\nurl = 'u'\nheaders = 'x-api-key: secret'");
+    assert_eq!(headers, "line 3: invalid type: string, expected a map");
 }
 
 #[test]
