@@ -14,6 +14,7 @@ use antiphon_protocol::{
 use anyhow::Context as _;
 
 use crate::input::{self, MAX_BODY_BYTES, read_bounded};
+use crate::terminal;
 
 /// The exit code when there is no verdict, as for a bad flag.
 const TROUBLE: u8 = 2;
@@ -49,7 +50,7 @@ pub fn run(args: &Args) -> ExitCode {
     // The exit code is the verdict, even if the reader has gone.
     let _ = report.iter().try_for_each(|line| writeln!(std::io::stdout(), "{}", printable(line)));
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        terminal::note(&format!("error: {error:#}"));
         ExitCode::from(TROUBLE)
     })
 }

@@ -55,6 +55,13 @@ fn a_retired_or_unknown_model_gets_the_general_rules_and_a_note() {
 }
 
 #[test]
+fn the_refusal_of_a_previous_request_cannot_steer_the_terminal() {
+    let files = [("next", request(json!({}))), ("previous", request(json!({"\u{1b}[2J": 1})))];
+    let (code, report) = check(&files, &["next", "previous"]);
+    assert!(code == 2 && report.contains("would be refused") && !report.contains('\u{1b}'), "{report}");
+}
+
+#[test]
 fn files_may_have_a_byte_order_mark_and_crlf() {
     let saved = |text: &str| format!("\u{feff}{}\r\n\r\n", text.replace('\n', "\r\n"));
     let table = saved("[[model]]\nid = 'claude-opus-5'\nmax_output_tokens = 8\n");
