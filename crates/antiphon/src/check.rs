@@ -1,7 +1,7 @@
 //! `antiphon check`: would the hosted API accept this request, and what would its cache do with it?
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> ExitCode {
 }
 
 fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
-    let table = model_table(args.model_table.as_deref())?;
+    let table = input::model_table(args.model_table.as_deref())?;
     let endpoint = if args.count_tokens { Endpoint::CountTokens } else { Endpoint::Messages };
     let context = Context { endpoint, version: args.api_version, betas: args.beta.iter().collect() };
 
@@ -81,12 +81,6 @@ fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
         forecast(&request, previous.transpose()?.as_ref(), &table, report);
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn model_table(path: Option<&Path>) -> anyhow::Result<ModelTable> {
-    let Some(path) = path else { return Ok(ModelTable::builtin().clone()) };
-    let extended = ModelTable::builtin().extended(&input::text(path)?);
-    extended.with_context(|| format!("cannot read the model table {}", path.display()))
 }
 
 fn judge(

@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Read};
 use std::path::Path;
 
+use antiphon_protocol::ModelTable;
 use anyhow::{Context, ensure};
 use serde::de::DeserializeOwned;
 
@@ -45,6 +46,13 @@ pub fn prompt(given: Option<&str>) -> anyhow::Result<String> {
 /// The JSON in a file, which is `what`: "a request", say.
 pub fn json<T: DeserializeOwned>(path: &Path, what: &str) -> anyhow::Result<T> {
     serde_json::from_str(&text(path)?).with_context(|| format!("{} is not {what}", name(path)))
+}
+
+/// The table of Claude models, extended by a file if one is named.
+pub fn model_table(path: Option<&Path>) -> anyhow::Result<ModelTable> {
+    let Some(path) = path else { return Ok(ModelTable::builtin().clone()) };
+    let extended = ModelTable::builtin().extended(&text(path)?);
+    extended.with_context(|| format!("cannot read the model table {}", name(path)))
 }
 
 fn unreadable(path: &Path) -> String {

@@ -4,7 +4,6 @@ use std::num::NonZeroU64;
 
 use antiphon_client::AwsCredentials;
 use antiphon_engine::source::DEFAULT_MODEL;
-use antiphon_protocol::ModelTable;
 use antiphon_server::{Catalog, OpenAiSettings, Relay, Script, Source};
 use anyhow::{Context, bail};
 use futures_util::future::try_join_all;
@@ -36,16 +35,10 @@ pub async fn open(config: &Config) -> anyhow::Result<Catalog> {
     Ok(catalog)
 }
 
-/// The table of Claude models.
-pub fn model_table(config: &Config) -> anyhow::Result<ModelTable> {
-    let Some(path) = &config.model_table else { return Ok(ModelTable::builtin().clone()) };
-    ModelTable::builtin().extended(&input::text(path)?).with_context(|| path.display().to_string())
-}
-
 fn script(config: &Config, entry: &backends::Script) -> anyhow::Result<Source> {
     let script =
         Script::from_json(input::text(&entry.file)?).with_context(|| entry.file.display().to_string())?;
-    let source = Source::from(script.models(model_table(config)?));
+    let source = Source::from(script.models(input::model_table(config.model_table.as_deref())?));
     Ok(match &entry.models {
         // It has a stand-in for every Claude model, which would take their names from the other backends.
         None if config.backends() > 1 => source.model(SCRIPT_MODEL, SCRIPT_MODEL),

@@ -20,6 +20,7 @@ pub use self::config::Config;
 pub use self::embedded::Embedded;
 use crate::accounts::Accounts;
 use crate::config::Location;
+use crate::input;
 
 const DEFAULT_HOST: &str = "127.0.0.1";
 pub const DEFAULT_PORT: u16 = 8787;
@@ -57,7 +58,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (host, port) = (config.host.as_deref().unwrap_or(DEFAULT_HOST), config.port.unwrap_or(DEFAULT_PORT));
     let listener = bind(host, port, has_keys).await;
     let listener = listener.with_context(|| format!("cannot listen on {host} port {port}"))?;
-    let (table, prices) = (catalog::model_table(&config)?, std::mem::take(&mut config.prices));
+    let table = input::model_table(config.model_table.as_deref())?;
+    let prices = std::mem::take(&mut config.prices);
     let connections = connections::make_room(config.max_connections.map_or(MAX_CONNECTIONS, usize::from));
     let inspection = config.inspector.unwrap_or_default();
     let server = backend(config).await?.database(accounts.database).keys(accounts.keys);
