@@ -1,7 +1,7 @@
 //! `antiphon check`: would the hosted API accept this request, and what would its cache do with it?
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use antiphon_protocol::{
 use anyhow::Context as _;
 
 use crate::input::{self, MAX_BODY_BYTES, read_bounded};
+use crate::terminal;
 
 /// The exit code when there is no verdict, as for a bad flag.
 const TROUBLE: u8 = 2;
@@ -49,13 +50,13 @@ pub fn run(args: &Args) -> ExitCode {
     // The exit code is the verdict, even if the reader has gone.
     let _ = report.iter().try_for_each(|line| writeln!(std::io::stdout(), "{}", printable(line)));
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        terminal::note(&format!("error: {error:#}"));
         ExitCode::from(TROUBLE)
     })
 }
 
 fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
-    let table = model_table(args.model_table.as_deref())?;
+    let table = input::model_table(args.model_table.as_deref())?;
     let endpoint = if args.count_tokens { Endpoint::CountTokens } else { Endpoint::Messages };
     let context = Context { endpoint, version: args.api_version, betas: args.beta.iter().collect() };
 
@@ -80,12 +81,6 @@ fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
         forecast(&request, previous.transpose()?.as_ref(), &table, report);
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn model_table(path: Option<&Path>) -> anyhow::Result<ModelTable> {
-    let Some(path) = path else { return Ok(ModelTable::builtin().clone()) };
-    let extended = ModelTable::builtin().extended(&input::text(path)?);
-    extended.with_context(|| format!("cannot read the model table {}", path.display()))
 }
 
 fn judge(
