@@ -91,15 +91,14 @@ impl<'a> Lark<'a> {
 
     /// The arguments of one tool.
     pub fn arguments(&mut self, style: Arguments, schema: &Schema) -> Result<(String, Parameters), String> {
+        let root = if matches!(style, Arguments::Json) { Value::Null } else { inlined_root(schema)? };
         let mut bare = Bare { lark: self, schema, kinds: HashMap::new(), named: HashMap::new() };
-        let root = Schema::reference(&schema.root).filter(|_| schema.root.get("properties").is_none());
-        let root = root.map_or(&schema.root, |index| &schema.definitions[index]);
         let mut parameters = Parameters::default();
         let expression = match style {
             Arguments::Json => self.json(&schema.root, schema),
-            Arguments::Quoted { quote } => bare.quoted_object(root, quote)?,
+            Arguments::Quoted { quote } => bare.quoted_object(&root, quote)?,
             Arguments::Tagged { before_key, after_key, after_value } => {
-                let members = members(root, after_key.trim_end())?;
+                let members = members(&root, after_key.trim_end())?;
                 for member in &members {
                     match member.key {
                         Some(key) => _ = parameters.listed.insert(key.to_owned(), bare.kinds(member.value)),
@@ -136,6 +135,32 @@ fn regex(pattern: &str) -> String {
     format!("/{}/", regex_to_lark(pattern, "dw"))
 }
 
+/// The root with its `$ref` replaced by the definition, so that [`members`] sees the keywords of both.
+fn inlined_root(schema: &Schema) -> Result<Value, String> {
+    let mut root = schema.root.clone();
+    while let Some(index) = Schema::reference(&root) {
+        let definition = &schema.definitions[index];
+        let mut merged = definition.as_object().cloned().unwrap_or_default();
+        for (keyword, value) in root.as_object().into_iter().flatten() {
+            match keyword.as_str() {
+                "$ref" if *definition != false => {}
+                "additionalProperties" if *value == true || *value == json!({}) => {}
+                // These would hold the definition's properties to two schemas at once.
+                "properties" | "additionalProperties" | "$ref" => {
+                    return Err("`$ref` cannot be enforced in this model's tool format".to_owned());
+                }
+                "required" => {
+                    let both = [definition.get("required"), Some(value)];
+                    merged.insert(keyword.clone(), both.into_iter().flat_map(schema::required).collect());
+                }
+                _ => _ = merged.insert(keyword.clone(), value.clone()),
+            }
+        }
+        root = Value::Object(merged);
+    }
+    Ok(root)
+}
+
 /// A property, or with no key, any number of properties that are not listed.
 struct Member<'a> {
     key: Option<&'a str>,
@@ -153,8 +178,9 @@ fn members<'a>(object: &'a Value, key_end: &str) -> Result<Vec<Member<'a>>, Stri
     {
         return Err(format!("`{keyword}` cannot be enforced in this model's tool format"));
     }
-    let required: Vec<&str> = schema::required(object.get("required")).collect();
-    let is_required: HashSet<&str> = required.iter().copied().collect();
+    let mut is_required: HashSet<&str> = HashSet::new();
+    let required: Vec<&str> =
+        schema::required(object.get("required")).filter(|&key| is_required.insert(key)).collect();
     let others = object.get("additionalProperties").unwrap_or(ANY_VALUE);
     let listed =
         object["properties"].as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value));

@@ -112,6 +112,26 @@ fn recursion_is_enforced_but_a_reference_to_itself_is_not() {
 }
 
 #[test]
+fn keywords_beside_a_root_reference_are_enforced_or_refused_by_name() {
+    let beside = |keyword: &str, value: Value| {
+        let flag = json!({"type": "boolean"});
+        let flags = json!({"type": "object", "properties": {"a": flag, "b": flag}, "required": ["a"]});
+        let mut fields = forcing(json!({}), true);
+        fields["tools"][0]["input_schema"] =
+            json!({"type": "object", "$ref": "#/$defs/flags", "$defs": {"flags": flags}, keyword: value});
+        fields
+    };
+    for chat in notations().filter(|chat| chat.dialect.family.name != "generic") {
+        let both = request(beside("required", json!(["b"])));
+        let inputs = [json!({"a": true, "b": true}), json!({"a": true}), json!({"b": true})];
+        let stops = inputs.map(|input| chat.play(&both, &chat.calls(&[("set", input)]), None).stop.reason);
+        assert_eq!(stops, [StopReason::ToolUse, StopReason::MaxTokens, StopReason::MaxTokens]);
+        assert!(chat.refusal(beside("maxProperties", json!(1))).contains("this `maxProperties`"));
+        assert!(chat.refusal(beside("additionalProperties", json!(false))).contains("this `$ref`"));
+    }
+}
+
+#[test]
 fn an_output_format_is_enforced_or_refused() {
     let format = |schema| json!({"output_config": {"format": {"type": "json_schema", "schema": schema}}});
     assert_eq!(
