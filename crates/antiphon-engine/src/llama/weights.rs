@@ -1,5 +1,6 @@
 //! A loaded GGUF file.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, CString};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
@@ -45,7 +46,32 @@ impl Weights {
             adjust(&mut params);
             sys::llama_model_load_from_file(name.as_ptr(), params)
         };
-        NonNull::new(model).map(Self).ok_or_else(|| failure(format_args!("cannot load {}", path.display())))
+        let failed = || failure(format_args!("cannot load {}", path.display()));
+        let weights = Self(NonNull::new(model).ok_or_else(failed)?);
+        match weights.byte_without_token() {
+            None => Ok(weights),
+            Some(byte) => Err(Error::new(format!(
+                "cannot load {}: its SentencePiece vocabulary has no byte token <0x{byte:02X}>, \
+                 so some text cannot be tokenised",
+                path.display()
+            ))),
+        }
+    }
+
+    /// llama.cpp spells unknown characters in bytes for SentencePiece, and throws if one has no token.
+    /// An exception that reaches Rust aborts the process.
+    fn byte_without_token(&self) -> Option<u8> {
+        // SAFETY: the model is live, and owns a NUL-terminated text for each token of its vocabulary.
+        let spellings: HashSet<&[u8]> = unsafe {
+            let vocab = sys::llama_model_get_vocab(self.raw());
+            if sys::llama_vocab_type(vocab) != sys::LLAMA_VOCAB_TYPE_SPM {
+                return None;
+            }
+            (0..sys::llama_vocab_n_tokens(vocab))
+                .map(|token| CStr::from_ptr(sys::llama_vocab_get_text(vocab, token)).to_bytes())
+                .collect()
+        };
+        unspelled_byte(&spellings)
     }
 
     /// A scalar metadata value such as `general.name` or `tokenizer.chat_template`, as text.
@@ -138,6 +164,13 @@ impl Drop for Weights {
     }
 }
 
+/// The first byte that UTF-8 uses and that is among `spellings` neither as `<0xAB>` nor as itself.
+fn unspelled_byte(spellings: &HashSet<&[u8]>) -> Option<u8> {
+    (0..=0xBF_u8).chain(0xC2..=0xF4).find(|&byte| {
+        !spellings.contains(format!("<0x{byte:02X}>").as_bytes()) && !spellings.contains([byte].as_slice())
+    })
+}
+
 /// The files of a model that may be split as `NAME-00001-of-00003.gguf`.
 pub(crate) fn parts(first: &Path) -> Vec<PathBuf> {
     let split = || {
@@ -146,4 +179,21 @@ pub(crate) fn parts(first: &Path) -> Vec<PathBuf> {
         Some((1..=count.parse().ok()?).map(part).collect())
     };
     split().unwrap_or_else(|| vec![first.to_owned()])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_byte_of_text_needs_a_token() {
+        let names: Vec<String> = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>")).collect();
+        let mut spellings: HashSet<&[u8]> = names.iter().map(String::as_bytes).collect();
+        spellings.remove("<0xFF>".as_bytes());
+        assert_eq!(unspelled_byte(&spellings), None);
+        spellings.remove("<0x09>".as_bytes());
+        assert_eq!(unspelled_byte(&spellings), Some(9));
+        spellings.insert("\t".as_bytes());
+        assert_eq!(unspelled_byte(&spellings), None);
+    }
 }
