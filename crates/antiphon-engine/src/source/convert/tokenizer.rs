@@ -107,10 +107,10 @@ pub(super) fn describe(
     metadata
         .set("tokenizer.ggml.token_type", Value::I32s(kinds.into_iter().map(|kind| kind as i32).collect()));
     metadata.set("tokenizer.ggml.merges", Value::Texts(merges.collect()));
-    describe_templates(
-        read_text(folder, TEMPLATE)?.map_or_else(|| settings["chat_template"].clone(), Json::String),
-        metadata,
-    );
+    let file = read_text(folder, TEMPLATE)?;
+    if let Some(template) = file.as_deref().or(default_template(&settings["chat_template"])) {
+        metadata.set("tokenizer.chat_template", Value::Text(template.into()));
+    }
     Ok(())
 }
 
@@ -192,11 +192,9 @@ fn vocabulary(
 }
 
 /// `templates` is one template, or a list of named ones.
-fn describe_templates(templates: Json, metadata: &mut Metadata) {
-    let named = templates.as_array().into_iter().flatten();
-    let named = named.filter_map(|entry| Some((entry["name"].as_str()?, entry["template"].as_str()?)));
-    for (name, template) in named.chain(templates.as_str().map(|only| ("default", only))) {
-        let suffix = if name == "default" { String::new() } else { format!(".{name}") };
-        metadata.set(format!("tokenizer.chat_template{suffix}"), Value::Text(template.into()));
+fn default_template(templates: &Json) -> Option<&str> {
+    match templates.as_array() {
+        Some(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
+        None => templates.as_str(),
     }
 }

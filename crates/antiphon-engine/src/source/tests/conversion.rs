@@ -40,7 +40,7 @@ fn byte_order_marks_and_crlf_do_not_change_the_result() {
 }
 
 #[test]
-fn sampling_defaults_end_tokens_and_named_templates_are_kept() {
+fn sampling_defaults_end_tokens_and_the_default_template_are_kept() {
     let mut checkpoint = Checkpoint::new();
     checkpoint.generation =
         json!({"temperature": 0.5, "top_p": 0.75, "top_k": 20, "eos_token_id": [256, 258]});
@@ -57,10 +57,7 @@ fn sampling_defaults_end_tokens_and_named_templates_are_kept() {
         metadata(&checkpoint, ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id"]),
         ["258", "256"]
     );
-    assert_eq!(
-        metadata(&checkpoint, ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"]),
-        ["plain", "tools"]
-    );
+    assert_eq!(metadata(&checkpoint, ["tokenizer.chat_template"]), ["plain"]);
 }
 
 #[test]
