@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::family::{Arguments, Family};
 use super::kinds::Kinds;
 use super::lark::Parameters;
+use super::readable::Readable;
 use super::tokenizer::Tokenizer;
 use super::utf8::Decoder;
 
@@ -57,7 +58,7 @@ pub(super) struct CallParser {
     name: String,
     /// The open call's arguments so far, and how much of them has been given out.
     json: String,
-    given: usize,
+    given: Readable,
     /// The brackets that are open.
     nesting: Vec<u8>,
     is_sound: bool,
@@ -88,7 +89,7 @@ impl CallParser {
             decoder: Decoder::default(),
             name: String::new(),
             json: String::new(),
-            given: 0,
+            given: Readable::default(),
             nesting: Vec::new(),
             is_sound: true,
         }
@@ -111,9 +112,9 @@ impl CallParser {
     }
 
     fn give(&mut self, pieces: &mut Vec<Piece>) {
-        if self.given < self.json.len() {
-            pieces.push(Piece::ToolInput(self.json[self.given..].to_owned()));
-            self.given = self.json.len();
+        let json = self.given.advance(&self.json);
+        if !json.is_empty() {
+            pieces.push(Piece::ToolInput(json.to_owned()));
         }
     }
 
@@ -175,7 +176,7 @@ impl CallParser {
                 let rest = bytes.get(self.syntax.after_arguments.len()..)?;
                 self.give(pieces);
                 self.is_sound &= serde_json::from_str::<Value>(&std::mem::take(&mut self.json)).is_ok();
-                self.given = 0;
+                self.given = Readable::default();
                 (State::BeforeName, rest)
             }
         };

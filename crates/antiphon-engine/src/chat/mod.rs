@@ -16,6 +16,7 @@ mod json;
 mod kinds;
 mod lark;
 mod marks;
+mod readable;
 mod render;
 mod reply;
 mod schema;

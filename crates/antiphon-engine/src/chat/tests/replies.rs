@@ -150,7 +150,10 @@ fn a_call_that_is_cut_off_or_unreadable_is_not_reported_as_finished() {
         let script = chat.calls(&[("set", json!({"n": 777}))]);
         let stop = |script: &str| chat.play(&request(fields.clone()), script, None).stop.reason;
         assert_eq!(stop(script.split_inclusive("777").next().unwrap()), StopReason::MaxTokens);
-        assert_eq!(stop(&script.replace("777", "1e999")), StopReason::SchemaEnforcementFailed);
+        assert_eq!(
+            chat.reply(fields.clone(), &script.replace("777", "1e999")),
+            json!([{"set": {}}, "schema_enforcement_failed"])
+        );
     }
 }
 
