@@ -1,6 +1,7 @@
 //! The chat layer is tested whole, with a script or a random walk in place of a model.
 
 mod fake;
+mod fuzz;
 mod generated;
 mod prompts;
 mod real;
