@@ -9,6 +9,15 @@ use crate::{Client, Error, ErrorKind, Result};
 const MAX_PAGE_SIZE: u16 = 1000;
 
 /// The items of a list, newest first. A page is fetched when the last one is used up.
+///
+/// ```no_run
+/// # async fn example(client: antiphon_client::Client) -> antiphon_client::Result<()> {
+/// let mut files = client.files().list().page_size(100);
+/// while let Some(file) = files.next().await? {
+///     println!("{}", file.id);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use = "a listing fetches nothing until it is read"]
 pub struct Listing<T> {

@@ -19,6 +19,20 @@ use crate::{Agent, Error, ErrorKind, Event, Result};
 ///
 /// It makes progress only while it is awaited. Dropping it cancels the request or the tools in
 /// flight, and tells the model which calls had started.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # use antiphon_agent::{Agent, Event};
+/// # async fn example(mut agent: Agent) -> antiphon_agent::Result<()> {
+/// let mut run = agent.run("Fix the test").until(tokio::time::sleep(Duration::from_secs(300)));
+/// while let Some(event) = run.next_event().await {
+///     if let Event::Text { text } = event {
+///         print!("{text}");
+///     }
+/// }
+/// let answer = run.await?;
+/// # Ok(()) }
+/// ```
 #[must_use = "a run does nothing until it is awaited"]
 pub struct Run<'a> {
     work: MaybeDone<BoxFuture<'a, Result<Message>>>,

@@ -24,6 +24,13 @@ const GAPS: Gaps = Gaps {
 };
 
 /// Where Claude is on Vertex AI. What is `None` comes from the environment, as in the official SDKs.
+///
+/// ```no_run
+/// # use antiphon_client::{Client, Vertex};
+/// # fn example() -> antiphon_client::Result<()> {
+/// let client = Client::vertex(Vertex { region: Some("global".into()), ..Vertex::default() })?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Default)]
 pub struct Vertex {
     /// Such as `global`, `eu` or `us-east5`. Otherwise `CLOUD_ML_REGION`.

@@ -31,6 +31,13 @@ const GAPS: Gaps = Gaps {
 };
 
 /// Where Claude is on Amazon Bedrock. What is `None` comes from the environment, as in the official SDKs.
+///
+/// ```no_run
+/// # use antiphon_client::{Bedrock, Client};
+/// # fn example() -> antiphon_client::Result<()> {
+/// let client = Client::bedrock(Bedrock { region: Some("eu-west-1".into()), ..Bedrock::default() })?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Default)]
 pub struct Bedrock {
     /// Such as `us-east-1`. Otherwise `AWS_REGION` or `AWS_DEFAULT_REGION`.

@@ -26,6 +26,19 @@ const BYTES_PER_TOKEN: usize = 4;
 ///     .calls("weather", json!({"city": "Oslo"}));
 /// let broken = Reply::new().says("It is rain").cut();
 /// ```
+///
+/// ```
+/// # use std::time::Duration;
+/// # use antiphon_protocol::StopReason;
+/// # use antiphon_server::{Reply, Script};
+/// # let [paris, oslo] = ["Paris", "Oslo"].map(|city| serde_json::json!({"city": city}));
+/// let script = Script::new()
+///     .rate_limited(Duration::from_millis(10))
+///     .overloaded()
+///     .then(Reply::new().thinks("Two cities.").calls("weather", paris).calls("weather", oslo))
+///     .then(Reply::new().says("It is rain").slowly(Duration::from_millis(50)).cut())
+///     .then(Reply::new().stops(StopReason::Refusal));
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Reply {
