@@ -27,6 +27,10 @@ const HOSTED_FIELDS: [(&str, &str); 5] = [
     ("output_format", "takes the format in `output_config.format`"),
 ];
 
+/// The compiled schema of a strict tool or an output format, for a reply that is generated elsewhere.
+#[derive(Debug)]
+pub struct Schema(pub(crate) jsonschema::Validator);
+
 /// The 400 for what is at `path`. `reason` continues "this model".
 pub fn refusal(path: impl Display, reason: impl Display) -> ApiError {
     ApiError::invalid_at(path, format_args!("this model {reason}"))

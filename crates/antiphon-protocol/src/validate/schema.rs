@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 use super::Excerpt;
+use crate::open_weight::Schema;
 
 /// The deepest that schemas may nest once their references are written out.
 const MAX_EXPANDED_DEPTH: usize = 256;
@@ -88,6 +89,31 @@ pub(super) fn first_mismatch(schema: &Value, examples: &[Value]) -> Option<(usiz
         let error = validator.validate(example).err()?;
         Some((index, format!("Example does not match input_schema: {}", describe(&error))))
     })
+}
+
+impl Schema {
+    /// Compiles a schema as draft 2020-12, or says why it cannot. It may be recursive. Nothing is fetched.
+    pub fn new(schema: &Value) -> Result<Self, String> {
+        let mut expansion = Expansion { may_recur: true, ..Expansion::of(schema) };
+        if expansion.parts(schema, 0)? > MAX_EXPANDED_PARTS {
+            return Err("Schema is too complex for compilation.".into());
+        }
+        let mut schema = schema.clone();
+        if let Some(keywords) = schema.as_object_mut() {
+            // The API takes `null` for a tool's `properties` and `required`.
+            keywords.retain(|key, value| match key.as_str() {
+                "properties" | "required" => !value.is_null(),
+                other => other != "$schema",
+            });
+        }
+        let validator = jsonschema::draft202012::options().offline().build(&schema);
+        validator.map(Self).map_err(|error| describe(&error))
+    }
+
+    /// Whether `json` is one JSON value that meets the schema.
+    pub fn admits(&self, json: &str) -> bool {
+        serde_json::from_str::<Value>(json).is_ok_and(|value| self.0.is_valid(&value))
+    }
 }
 
 /// Holds a schema to the subset that the hosted API can enforce, and adds its parameters to `total`.
@@ -174,7 +200,7 @@ fn entries<'a>(schema: &'a Value, keywords: &'a [&str]) -> impl Iterator<Item = 
 
 /// How many parts a schema would have with its references written out, or why they cannot be.
 fn expanded_parts(schema: &Value) -> Result<u64, String> {
-    Expansion { root: schema, open: Vec::new(), sizes: HashMap::new() }.parts(schema, 0)
+    Expansion::of(schema).parts(schema, 0)
 }
 
 struct Expansion<'a> {
@@ -182,9 +208,15 @@ struct Expansion<'a> {
     /// The references that are being written out, outermost first.
     open: Vec<&'a str>,
     sizes: HashMap<&'a str, u64>,
+    /// Whether a reference back to an open one counts as one part, and not as a fault.
+    may_recur: bool,
 }
 
 impl<'a> Expansion<'a> {
+    fn of(root: &'a Value) -> Self {
+        Self { root, open: Vec::new(), sizes: HashMap::new(), may_recur: false }
+    }
+
     fn parts(&mut self, schema: &'a Value, depth: usize) -> Result<u64, String> {
         if depth > MAX_EXPANDED_DEPTH {
             return Err("Schema is too complex for compilation.".into());
@@ -198,6 +230,9 @@ impl<'a> Expansion<'a> {
             return Ok(*size);
         }
         if let Some(start) = self.open.iter().position(|open| *open == reference) {
+            if self.may_recur {
+                return Ok(1);
+            }
             let cycle = self.open[start..].iter().chain([&reference]);
             let names: Vec<_> = cycle.filter_map(|reference| reference.rsplit('/').next()).collect();
             return Err(format!(

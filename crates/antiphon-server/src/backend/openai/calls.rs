@@ -55,9 +55,14 @@ impl Calls {
     /// Whether every call can be run.
     pub fn are_sound(&self) -> bool {
         self.made().all(|call| {
-            let takes_nothing = matches!(call.arguments.trim(), "" | "null");
-            !call.name.is_empty() && (takes_nothing || judge(call.arguments.as_bytes()) == Json::Whole)
+            !call.name.is_empty() && (call.takes_nothing() || judge(call.arguments.as_bytes()) == Json::Whole)
         })
+    }
+
+    /// The arguments of each call to one tool.
+    pub fn arguments_of(&self, name: &str) -> impl Iterator<Item = &str> {
+        let calls = self.made().filter(move |call| call.name == name);
+        calls.map(|call| if call.takes_nothing() { "{}" } else { call.arguments.as_str() })
     }
 
     /// Takes a fragment of a stream, or else a call that `is_whole`. Returns the size of its arguments.
@@ -141,6 +146,10 @@ enum Urge {
 }
 
 impl Call {
+    fn takes_nothing(&self) -> bool {
+        matches!(self.arguments.trim(), "" | "null")
+    }
+
     /// Whether a fragment with this call's index and id is nonetheless the next call.
     fn is_succeeded_by(&self, name: &str, arguments: &str) -> bool {
         let is_other = !name.is_empty() && !self.name.is_empty() && name != self.name;

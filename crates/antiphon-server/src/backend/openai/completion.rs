@@ -16,6 +16,7 @@ use super::engine::{EngineKind, Offer};
 use super::errors::{Fault, Sizes};
 use super::options::{self, Dials, Options};
 use super::reply::{Reply, Terms};
+use super::schemas::Schemas;
 use super::upstream::{self, Upstream};
 use crate::Refusal;
 use crate::backend::{Job, Pending, Prompt, Steps};
@@ -66,6 +67,7 @@ impl Completion {
                 Some(choice) if !choice.allows_parallel() => 1,
                 _ => usize::MAX,
             },
+            schemas: Schemas::new(request, &conversation.tools)?,
         };
         Ok(Self {
             upstream,

@@ -12,6 +12,7 @@ mod errors;
 mod options;
 mod prose;
 mod reply;
+mod schemas;
 mod sse;
 #[cfg(test)]
 mod tests;

@@ -8,6 +8,7 @@ use super::calls::Calls;
 use super::chunk::{self, Choice, Chunk, Counts, Part, Said};
 use super::errors::{self, Fault, Sizes};
 use super::prose::Prose;
+use super::schemas::Schemas;
 use super::sse::Splitter;
 use super::upstream::MAX_BYTES;
 use crate::backend::Step;
@@ -20,7 +21,6 @@ const WINDOW_RESERVE: u64 = 16;
 type Batch = Vec<Result<Step, ApiError>>;
 
 /// What a request allows its reply.
-#[derive(Clone, Debug)]
 pub(super) struct Terms {
     pub sizes: Sizes,
     pub stop_sequences: Vec<String>,
@@ -29,6 +29,7 @@ pub(super) struct Terms {
     pub is_prefilled: bool,
     pub must_call: bool,
     pub most_calls: usize,
+    pub schemas: Schemas,
 }
 
 pub(super) struct Reply {
@@ -45,6 +46,7 @@ enum Framing {
 struct Message {
     sizes: Sizes,
     must_call: bool,
+    schemas: Schemas,
     prose: Prose,
     calls: Calls,
     outbox: Outbox,
@@ -64,6 +66,8 @@ struct Outbox {
     thinks: bool,
     /// With `max_tokens: 0`, the one token that the engine had to be asked for is not passed on.
     is_mute: bool,
+    /// The text so far, if it has a format to meet.
+    text: Option<String>,
 }
 
 impl Reply {
@@ -73,7 +77,13 @@ impl Reply {
             must_call: terms.must_call,
             prose: Prose::new(terms.stop_sequences, terms.is_prefilled),
             calls: Calls::new(terms.most_calls),
-            outbox: Outbox { steps: Vec::new(), thinks: terms.thinks, is_mute: terms.sizes.max_tokens == 0 },
+            outbox: Outbox {
+                steps: Vec::new(),
+                thinks: terms.thinks,
+                is_mute: terms.sizes.max_tokens == 0,
+                text: terms.schemas.format.is_some().then(String::new),
+            },
+            schemas: terms.schemas,
             late: Default::default(),
             counts: Counts::default(),
             bytes: 0,
@@ -276,9 +286,14 @@ impl Message {
             _ if is_cut_off && is_full => StopReason::ModelContextWindowExceeded,
             _ if is_cut_off => StopReason::MaxTokens,
             StopReason::EndTurn if self.is_refusal => StopReason::Refusal,
-            StopReason::EndTurn if self.must_call && !self.calls.any() => StopReason::SchemaEnforcementFailed,
+            StopReason::EndTurn if !self.keeps_terms() => StopReason::SchemaEnforcementFailed,
             _ => return stop,
         })
+    }
+
+    fn keeps_terms(&self) -> bool {
+        let text = self.outbox.text.as_deref().unwrap_or_default();
+        (self.calls.any() || !self.must_call) && self.schemas.are_met(&self.calls, text)
     }
 
     fn fail(&mut self, error: ApiError) {
@@ -290,6 +305,9 @@ impl Message {
 
 impl Outbox {
     fn give(&mut self, piece: Piece) {
+        if let (Some(text), Piece::Text(more)) = (&mut self.text, &piece) {
+            text.push_str(more);
+        }
         if !self.is_mute && (self.thinks || !matches!(piece, Piece::Thinking(_))) {
             self.steps.push(Ok(Step::Piece(piece)));
         }

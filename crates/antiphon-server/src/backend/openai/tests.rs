@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::errors::Sizes;
 use super::reply::{Reply, Terms};
+use super::schemas::Schemas;
 use crate::backend::Step;
 
 const STOP_SEQUENCES: [&str; 3] = ["END", "aab", "ENDING é"];
@@ -122,6 +123,7 @@ fn translate(body: &[u8], is_stream: bool, dice: &mut Dice) -> Result<Message, A
         is_prefilled: false,
         must_call: false,
         most_calls: usize::MAX,
+        schemas: Schemas::default(),
     };
     let (mut reply, mut steps, mut rest) = (Reply::new(terms, is_stream), Vec::new(), body);
     while !rest.is_empty() {

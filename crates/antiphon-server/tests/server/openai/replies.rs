@@ -110,6 +110,63 @@ async fn a_tool_choice_that_the_engine_ignored_does_not_pass_for_obeyed() {
     assert_eq!(rig.post(forced).await.ok().await["content"].as_array().unwrap().len(), 1);
 }
 
+/// A recursive schema: `n` is a number, and so is that of each `next`.
+fn chain() -> Value {
+    let properties = json!({"n": {"type": "integer"}, "next": {"$ref": "#"}});
+    json!({"type": "object", "properties": properties, "required": ["n"]})
+}
+
+#[tokio::test]
+async fn a_strict_call_that_misses_its_schema_is_not_to_be_run() {
+    let rig = Rig::new("vllm").await;
+    let strict = json!({"name": "strict", "strict": true, "input_schema": chain()});
+    let fields = json!({"tools": [strict, {"name": "loose", "input_schema": chain()}]});
+    for (name, arguments, reason) in [
+        ("strict", r#"{"n":1,"next":{"n":2}}"#, "tool_use"),
+        ("strict", r#"{"n":1,"next":{"n":"2"}}"#, "schema_enforcement_failed"),
+        ("strict", "", "schema_enforcement_failed"),
+        ("strict", r#"{"n":"#, "max_tokens"),
+        ("loose", "{}", "tool_use"),
+    ] {
+        let first = fragment(0, Some("strict"), r#"{"n":0}"#);
+        rig.answers(stream(&[first, fragment(1, Some(name), arguments), finish("tool_calls")]));
+        assert_eq!(rig.post(fields.clone()).await.ok().await["stop_reason"], reason, "{name} {arguments}");
+    }
+}
+
+#[tokio::test]
+async fn text_that_misses_its_format_does_not_pass_for_an_answer() {
+    let rig = Rig::new("other").await;
+    let fields = json!({"output_config": {"format": {"type": "json_schema", "schema": chain()}}});
+    for (rest, end, reason) in [
+        ("1}\n", "stop", "end_turn"),
+        ("null}", "stop", "schema_enforcement_failed"),
+        ("1} Enjoy!", "stop", "schema_enforcement_failed"),
+        ("1", "length", "max_tokens"),
+    ] {
+        let opening = delta(json!({"content": r#"<think>Hm.</think>{"n":"#}));
+        rig.answers(stream(&[opening, delta(json!({"content": rest})), finish(end)]));
+        assert_eq!(rig.post(fields.clone()).await.ok().await["stop_reason"], reason, "{rest}");
+    }
+}
+
+#[tokio::test]
+async fn a_schema_that_cannot_be_checked_is_refused() {
+    let rig = Rig::new("vllm").await;
+    let schema = json!({"type": "object", "properties": {"a": {"$ref": "elsewhere.json"}}});
+    for (fields, path) in [
+        (json!({"tools": [{"name": "f", "strict": true, "input_schema": schema}]}), "tools"),
+        (
+            json!({"output_config": {"format": {"type": "json_schema", "schema": schema}}}),
+            "output_config.format.schema",
+        ),
+    ] {
+        let message = rig.post(fields).await.invalid().await;
+        assert!(message.starts_with(&format!("{path}: this model cannot hold")), "{message}");
+    }
+    assert!(rig.seen().is_empty());
+}
+
 #[tokio::test]
 async fn thinking_is_signed_and_shown_as_the_request_asks() {
     let rig = Rig::new("other").await;
