@@ -12,7 +12,7 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::conversation::Conversation;
-use super::engine::{EngineKind, Offer};
+use super::engine::{EngineKind, Offer, Routed};
 use super::errors::{Fault, Sizes};
 use super::options::{self, Dials, Options};
 use super::reply::{Reply, Terms};
@@ -35,6 +35,8 @@ const SETTINGS_BYTES: usize = 1024;
 pub(super) struct Completion {
     upstream: Arc<Upstream>,
     engine: EngineKind,
+    /// A model that has yet to show that it takes this request's tools.
+    routed: Option<Arc<Routed>>,
     estimate: Estimate,
     /// The body up to the dials.
     head: Vec<u8>,
@@ -72,6 +74,7 @@ impl Completion {
         Ok(Self {
             upstream,
             engine: offer.engine,
+            routed: offer.routed.clone().filter(|_| conversation.has_tools()),
             head: options.write(estimate.total() as usize * BYTES_PER_TOKEN + SETTINGS_BYTES)?,
             estimate,
             dials: Dials::new(request, thinks, offer),
@@ -83,6 +86,10 @@ impl Completion {
     /// Sends the body, and again without a dial that the upstream balks at and the API would not:
     /// a `max_tokens` beyond the room that is left, or a measure of thinking for a model that has none.
     async fn send(&mut self, path: &str, patience: Duration) -> Result<Result<Response, Fault>, Refusal> {
+        if let Some(routed) = &self.routed {
+            // Boxed, so that other requests do not carry its state.
+            Box::pin(routed.require_tools(&self.upstream)).await?;
+        }
         let (seam, mut head) = (self.head.len(), std::mem::take(&mut self.head));
         loop {
             let body = Bytes::from(self.dials.complete(head)?);
@@ -122,8 +129,7 @@ impl Completion {
         let Some(path) = self.engine.counter() else { return Ok(self.tokens()) };
         match self.send(path, COUNT_PATIENCE).await? {
             Ok(response) => Ok(upstream::read_json::<Count>(response).await?.count),
-            // An older engine, or a proxy that passes on only the standard paths.
-            Err(fault) if matches!(fault.status.as_u16(), 404 | 405 | 501) => Ok(self.tokens()),
+            Err(fault) if fault.lacks_path() => Ok(self.tokens()),
             Err(fault) => Err(fault.into_refusal(self.terms.sizes)),
         }
     }

@@ -106,6 +106,11 @@ impl<'a> Conversation<'a> {
         let is_prefilled = prefill.is_some();
         Ok(Self { messages, tools: tools.into_iter().flatten().collect(), is_prefilled })
     }
+
+    /// Whether the template has tools or calls to write.
+    pub fn has_tools(&self) -> bool {
+        !self.tools.is_empty() || self.messages.iter().any(|message| !message.tool_calls.is_empty())
+    }
 }
 
 struct Builder<'a, 'o> {

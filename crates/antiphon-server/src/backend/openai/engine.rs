@@ -1,19 +1,24 @@
 //! Which engine an upstream is, and what it says of its models.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use antiphon_protocol::open_weight::refusal;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::timeout;
 
 use super::OpenAiSettings;
-use super::errors;
+use super::errors::{self, Sizes};
 use super::upstream::{self, Upstream};
 use crate::{Abilities, Refusal};
 
 /// How long a question about the upstream may take.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a router may take to load a model.
+const LOAD_PATIENCE: Duration = Duration::from_secs(600);
 
 /// The program behind an OpenAI-compatible URL. Each has its own additions to that API, and its own gaps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -64,6 +69,37 @@ pub(super) struct Offer {
     pub abilities: Abilities,
     /// Why it cannot use tools, where the engine would take them all the same and answer in text.
     pub bar_to_tools: Option<&'static str>,
+    pub routed: Option<Arc<Routed>>,
+}
+
+/// A model behind llama-server's router. Asking for its properties loads it, which may unload another, so
+/// that waits for the first request with tools.
+pub(super) struct Routed {
+    /// Where its properties are.
+    path: String,
+    bar_to_tools: OnceLock<Option<&'static str>>,
+}
+
+impl Routed {
+    fn new(id: &str) -> Self {
+        let path = format!("../props?model={}", utf8_percent_encode(id, NON_ALPHANUMERIC));
+        Self { path, bar_to_tools: OnceLock::new() }
+    }
+
+    pub async fn require_tools(&self, upstream: &Upstream) -> Result<(), Refusal> {
+        if self.bar_to_tools.get().is_none() {
+            let properties: Value = match upstream.send(&self.path, None, LOAD_PATIENCE).await? {
+                Ok(response) => upstream::read_json(response).await?,
+                Err(fault) if fault.lacks_path() => Value::Null,
+                Err(fault) => return Err(fault.into_refusal(Sizes::default())),
+            };
+            self.bar_to_tools.get_or_init(|| bar_to_tools(&properties));
+        }
+        match self.bar_to_tools.get().copied().flatten() {
+            Some(reason) => Err(refusal("tools", format_args!("cannot use tools: {reason}")).into()),
+            None => Ok(()),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -91,23 +127,26 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
     if engine == EngineKind::Ollama && settings.context.is_none() {
         tracing::warn!("Ollama cuts a long prompt without a word: set `context` for it to have that refused");
     }
-    let properties = match (engine, models.len()) {
+    let properties: Value = match (engine, models.len()) {
         // With several models it is a router, whose properties are not theirs.
         (EngineKind::LlamaServer, 1) => get(upstream, "../props").await.unwrap_or_default(),
         (EngineKind::Sglang, _) => get(upstream, "../model_info").await.unwrap_or_default(),
         _ => Value::Null,
     };
+    let is_router = engine == EngineKind::LlamaServer && (models.len() > 1 || properties["role"] == "router");
     let offer = |model: &Value| {
+        let id = model["id"].as_str()?;
         let windows = [&model["max_model_len"], &model["meta"]["n_ctx"], &model["context_length"]];
         let served = windows.into_iter().chain([&properties["default_generation_settings"]["n_ctx"]]);
         let own_window = served.filter_map(Value::as_u64).find(|&tokens| tokens > 0);
         Some(Offer {
-            id: model["id"].as_str()?.to_owned(),
+            id: id.to_owned(),
             engine,
             window: settings.context.or(own_window),
             own_window,
             abilities: Abilities { thinking: true, images: properties["modalities"]["vision"] != false },
             bar_to_tools: bar_to_tools(&properties),
+            routed: is_router.then(|| Arc::new(Routed::new(id))),
         })
     };
     let offers: Option<_> = models.iter().map(offer).collect();

@@ -99,6 +99,11 @@ impl Fault {
         Some(Overflow { prompt: prompt.filter(|_| !is_bound), window })
     }
 
+    /// Whether it is an older engine, or a proxy that passes on only the standard paths.
+    pub fn lacks_path(&self) -> bool {
+        matches!(self.status.as_u16(), 404 | 405 | 501)
+    }
+
     /// Whether the upstream objects to this field of the request.
     pub fn rejects(&self, field: &str) -> bool {
         let text = self.message.to_ascii_lowercase();

@@ -55,7 +55,10 @@ impl Upstream {
         patience: Duration,
     ) -> Result<Result<Response, Fault>, Refusal> {
         let mut url = self.base.join(path).map_err(|why| ApiError::internal(why.to_string()))?;
-        url.set_query(self.base.query());
+        if let Some(fixed) = self.base.query() {
+            let query = url.query().map_or_else(|| fixed.to_owned(), |own| format!("{fixed}&{own}"));
+            url.set_query(Some(&query));
+        }
         let method = if body.is_some() { Method::POST } else { Method::GET };
         let mut resends = 0..RESENDS;
         let response = loop {

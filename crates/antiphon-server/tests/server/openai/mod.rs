@@ -49,15 +49,17 @@ impl Rig {
         Self::with(owner, json!({}), OpenAiSettings::default()).await
     }
 
-    /// `properties` are llama-server's, or SGLang's.
+    /// `properties` are llama-server's, or SGLang's. Those of a router's model are under their query.
     async fn with(owner: &str, properties: Value, settings: OpenAiSettings) -> Self {
         let shared = Arc::<Mutex<Shared>>::default();
         let window = matches!(owner, "vllm" | "sglang" | "llamacpp").then_some(WINDOW);
         let models = json!({"data": [{"id": MODEL, "owned_by": owner, "max_model_len": window}]});
         let (state, info) = (shared.clone(), properties.clone());
+        let props =
+            async move |uri: Uri| Json(uri.query().map_or(&properties, |query| &properties[query]).clone());
         let engine = Router::new()
             .route("/v1/models", get(async move || Json(models)))
-            .route("/props", get(async move || Json(properties)))
+            .route("/props", get(props))
             .route("/model_info", get(async move || Json(info)))
             .fallback(async move |uri: Uri, headers: HeaderMap, body: Bytes| {
                 let mut state = state.lock().unwrap();

@@ -238,6 +238,24 @@ async fn tools_are_refused_where_the_engine_would_not_parse_a_call() {
 }
 
 #[tokio::test]
+async fn a_router_is_asked_whether_its_model_takes_tools() {
+    let fields = json!({"tools": [tool("a")]});
+    let router = |takes_tools: bool| {
+        let model = json!({"chat_template_caps": {"supports_tools": takes_tools}});
+        Rig::with("llamacpp", json!({"role": "router", "model=qwen": model}), OpenAiSettings::default())
+    };
+    assert_eq!(names(&router(true).await.sends(fields.clone()).await), ["a"]);
+
+    let rig = router(false).await;
+    assert_eq!(
+        rig.post(fields).await.invalid().await,
+        "tools: this model cannot use tools: its upstream's chat template has no place for them"
+    );
+    assert!(rig.seen().is_empty());
+    assert_eq!(rig.post(json!({})).await.status, 200);
+}
+
+#[tokio::test]
 async fn the_upstream_gets_its_own_key_and_a_salt_for_each_workspace() {
     let settings = OpenAiSettings { key: Some("engine-key".into()), ..OpenAiSettings::default() };
     let (keyed, open) = (Rig::with("vllm", json!({}), settings).await, Rig::new("vllm").await);
