@@ -60,6 +60,7 @@ impl Completion {
         let max_tokens = request.max_tokens.unwrap_or(u64::MAX);
         let terms = Terms {
             sizes: Sizes { estimate: estimate.total(), max_tokens, window: offer.window },
+            cuts_at: offer.cuts_at,
             stop_sequences: request.stop_sequences().to_vec(),
             thinks,
             is_prefilled: conversation.is_prefilled,

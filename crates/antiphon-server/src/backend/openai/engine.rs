@@ -66,6 +66,8 @@ pub(super) struct Offer {
     pub window: Option<u64>,
     /// The window at which the engine itself ends a reply, whatever the settings say.
     pub own_window: Option<u64>,
+    /// The length to which the engine cuts a longer prompt, where it would then answer.
+    pub cuts_at: Option<u64>,
     pub abilities: Abilities,
     /// Why it cannot use tools, where the engine would take them all the same and answer in text.
     pub bar_to_tools: Option<&'static str>,
@@ -133,6 +135,10 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
         (EngineKind::Sglang, _) => get(upstream, "../model_info").await.unwrap_or_default(),
         _ => Value::Null,
     };
+    let launch: Value = match engine {
+        EngineKind::Sglang => get(upstream, "../server_info").await.unwrap_or_default(),
+        _ => Value::Null,
+    };
     let is_router = engine == EngineKind::LlamaServer && (models.len() > 1 || properties["role"] == "router");
     let offer = |model: &Value| {
         let id = model["id"].as_str()?;
@@ -144,6 +150,7 @@ pub(super) async fn discover(upstream: &Upstream, settings: &OpenAiSettings) -> 
             engine,
             window: settings.context.or(own_window),
             own_window,
+            cuts_at: launch["max_req_input_len"].as_u64().filter(|_| launch["allow_auto_truncate"] == true),
             abilities: Abilities { thinking: true, images: properties["modalities"]["vision"] != false },
             bar_to_tools: bar_to_tools(&properties),
             routed: is_router.then(|| Arc::new(Routed::new(id))),

@@ -23,6 +23,8 @@ type Batch = Vec<Result<Step, ApiError>>;
 /// What a request allows its reply.
 pub(super) struct Terms {
     pub sizes: Sizes,
+    /// A prompt that the engine counts at this length has been cut to it.
+    pub cuts_at: Option<u64>,
     pub stop_sequences: Vec<String>,
     /// Thinking that was not asked for is left out, as a local model's is.
     pub thinks: bool,
@@ -45,6 +47,7 @@ enum Framing {
 /// The reply so far.
 struct Message {
     sizes: Sizes,
+    cuts_at: Option<u64>,
     must_call: bool,
     schemas: Schemas,
     prose: Prose,
@@ -74,6 +77,7 @@ impl Reply {
     pub fn new(terms: Terms, is_stream: bool) -> Self {
         let message = Message {
             sizes: terms.sizes,
+            cuts_at: terms.cuts_at,
             must_call: terms.must_call,
             prose: Prose::new(terms.stop_sequences, terms.is_prefilled),
             calls: Calls::new(terms.most_calls),
@@ -172,6 +176,9 @@ impl Message {
             return Err(Fault::of_json(error.get().as_bytes()).into_refusal(self.sizes).error);
         }
         let counts = chunk.counts(self.counts);
+        if let Some(limit) = self.cuts_at.filter(|&limit| counts.prompt >= Some(limit)) {
+            return Err(ApiError::prompt_too_long(self.sizes.estimate.max(limit.saturating_add(1)), limit));
+        }
         if let Some(prompt_tokens) = counts.prompt
             && (counts.prompt, counts.cached) != (self.counts.prompt, self.counts.cached)
         {

@@ -118,6 +118,7 @@ fn written() -> impl Strategy<Value = Written> {
 fn translate(body: &[u8], is_stream: bool, dice: &mut Dice) -> Result<Message, ApiError> {
     let terms = Terms {
         sizes: Sizes { estimate: 10, max_tokens: 100_000, window: None },
+        cuts_at: None,
         stop_sequences: STOP_SEQUENCES.map(String::from).into(),
         thinks: true,
         is_prefilled: false,

@@ -54,13 +54,14 @@ impl Rig {
         let shared = Arc::<Mutex<Shared>>::default();
         let window = matches!(owner, "vllm" | "sglang" | "llamacpp").then_some(WINDOW);
         let models = json!({"data": [{"id": MODEL, "owned_by": owner, "max_model_len": window}]});
-        let (state, info) = (shared.clone(), properties.clone());
+        let (state, info, launch) = (shared.clone(), properties.clone(), properties.clone());
         let props =
             async move |uri: Uri| Json(uri.query().map_or(&properties, |query| &properties[query]).clone());
         let engine = Router::new()
             .route("/v1/models", get(async move || Json(models)))
             .route("/props", get(props))
             .route("/model_info", get(async move || Json(info)))
+            .route("/server_info", get(async move || Json(launch)))
             .fallback(async move |uri: Uri, headers: HeaderMap, body: Bytes| {
                 let mut state = state.lock().unwrap();
                 state.seen.push(Seen {

@@ -239,6 +239,21 @@ async fn usage_is_the_upstream_s_with_its_cached_tokens() {
 }
 
 #[tokio::test]
+async fn a_prompt_that_sglang_has_cut_is_refused() {
+    for (cuts, prompt, is_refused) in [(true, 8000, true), (true, 7999, false), (false, 8000, false)] {
+        let launch = json!({"allow_auto_truncate": cuts, "max_req_input_len": 8000});
+        let rig = Rig::with("sglang", launch, OpenAiSettings::default()).await;
+        rig.answers(stream(&[usage(prompt, 0, 1), delta(json!({"content": "Hi"})), finish("stop")]));
+        let response = rig.post(json!({"stream": true})).await;
+        if is_refused {
+            assert_eq!(response.invalid().await, "prompt is too long: 8001 tokens > 8000 maximum");
+        } else {
+            assert_eq!(response.status, 200);
+        }
+    }
+}
+
+#[tokio::test]
 async fn warming_the_cache_yields_no_output() {
     let rig = Rig::new("vllm").await;
     let message = rig.post(json!({"max_tokens": 0})).await.ok().await;
