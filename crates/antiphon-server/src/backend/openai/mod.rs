@@ -9,6 +9,8 @@ mod completion;
 mod conversation;
 mod engine;
 mod errors;
+#[cfg(test)]
+mod fuzz;
 mod options;
 mod prose;
 mod reply;

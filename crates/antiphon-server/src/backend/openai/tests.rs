@@ -16,7 +16,7 @@ const STOP_SEQUENCES: [&str; 3] = ["END", "aab", "ENDING é"];
 
 /// What a model wrote.
 #[derive(Clone, Debug)]
-struct Written {
+pub(super) struct Written {
     thinking: String,
     /// Whether the engine leaves the thinking in the text.
     in_tags: bool,
@@ -25,7 +25,7 @@ struct Written {
 }
 
 /// Draws an endless row of small numbers from a few.
-struct Dice<'a>(std::iter::Cycle<std::slice::Iter<'a, usize>>);
+pub(super) struct Dice<'a>(pub std::iter::Cycle<std::slice::Iter<'a, usize>>);
 
 impl Dice<'_> {
     fn roll(&mut self) -> usize {
@@ -55,7 +55,7 @@ impl Written {
         if self.in_tags { "" } else { &self.thinking }
     }
 
-    fn whole(&self) -> String {
+    pub fn whole(&self) -> String {
         let call =
             |(index, arguments)| json!({"function": {"name": format!("f{index}"), "arguments": arguments}});
         let calls: Vec<_> = self.arguments.iter().enumerate().map(call).collect();
@@ -64,7 +64,7 @@ impl Written {
     }
 
     /// In random fragments, with the calls shuffled into each other and line breaks between them.
-    fn stream(&self, dice: &mut Dice) -> String {
+    pub fn stream(&self, dice: &mut Dice) -> String {
         let mut deltas: Vec<_> =
             dice.cut(self.reasoning()).iter().map(|it| json!({"reasoning_content": it})).collect();
         deltas.extend(dice.cut(&self.content()).iter().map(|it| json!({"content": it})));
@@ -105,7 +105,7 @@ fn arguments() -> impl Strategy<Value = String> {
     prop_oneof![6 => sound(), 1 => Just(String::new()), 1 => spoilt]
 }
 
-fn written() -> impl Strategy<Value = Written> {
+pub(super) fn written() -> impl Strategy<Value = Written> {
     let thinking =
         words(&["Hm", " é🦀", "</thin", "<", "END", "\n"]).prop_map(|it| it.trim_start().to_owned());
     let text =
@@ -114,9 +114,8 @@ fn written() -> impl Strategy<Value = Written> {
         .prop_map(|(thinking, in_tags, text, arguments)| Written { thinking, in_tags, text, arguments })
 }
 
-/// Reads a body in parts, and folds its events as a client would, checking their order on the way.
-fn translate(body: &[u8], is_stream: bool, dice: &mut Dice) -> Result<Message, ApiError> {
-    let terms = Terms {
+pub(super) fn terms() -> Terms {
+    Terms {
         sizes: Sizes { estimate: 10, max_tokens: 100_000, window: None },
         cuts_at: None,
         stop_sequences: STOP_SEQUENCES.map(String::from).into(),
@@ -125,7 +124,15 @@ fn translate(body: &[u8], is_stream: bool, dice: &mut Dice) -> Result<Message, A
         must_call: false,
         most_calls: usize::MAX,
         schemas: Schemas::default(),
-    };
+    }
+}
+
+fn translate(body: &[u8], is_stream: bool, dice: &mut Dice) -> Result<Message, ApiError> {
+    fold(terms(), body, is_stream, dice)
+}
+
+/// Reads a body in parts, and folds its events as a client would, checking their order on the way.
+pub(super) fn fold(terms: Terms, body: &[u8], is_stream: bool, dice: &mut Dice) -> Result<Message, ApiError> {
     let (mut reply, mut steps, mut rest) = (Reply::new(terms, is_stream), Vec::new(), body);
     while !rest.is_empty() {
         steps.extend(reply.read(rest.split_off(..dice.roll().pow(2).min(rest.len())).unwrap()));
@@ -141,7 +148,7 @@ fn translate(body: &[u8], is_stream: bool, dice: &mut Dice) -> Result<Message, A
             other => assert!(matches!(other, Step::Measured { .. }), "{other:?} is not the last step"),
         }
     }
-    let Step::Finished { stop, .. } = last? else { return Err(ApiError::invalid("the steps have no end")) };
+    let Step::Finished { stop, .. } = last? else { panic!("the steps have no end") };
     events.extend(writer.finish(stop, Usage::default()));
     let (mut message, mut open) = (Accumulator::new(), None);
     for event in &events {
