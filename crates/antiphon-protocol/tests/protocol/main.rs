@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod cache;
+mod fuzz;
 mod misses;
 mod models;
 mod recordings;
