@@ -1,5 +1,6 @@
 use lopdf::{Dictionary, Stream, dictionary};
 use proptest::prelude::*;
+use proptest::sample::Index;
 
 use super::*;
 
@@ -173,6 +174,105 @@ proptest! {
         damage.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
         if let Ok(text) = text(&BASE64_STANDARD.encode(bytes)) {
             prop_assert!(text.starts_with("[Page 1]\n") && !text.contains(char::REPLACEMENT_CHARACTER), "{text:?}");
+        }
+    }
+}
+
+/// Two pages that use a form, marked content, and simple, embedded and composite fonts.
+fn varied() -> Document {
+    const MAP: &str = "/CIDInit /ProcSet findresource begin\n12 dict begin\nbegincmap\n/CMapName /M def\n\
+        /CMapType 2 def\n1 begincodespacerange\n<0000> <FFFF>\nendcodespacerange\n\
+        1 beginbfrange\n<0041> <0043> <732B>\nendbfrange\nendcmap\n\
+        CMapName currentdict /CMap defineresource pop\nend\nend";
+    let pages = [
+        "q 1 0 0 1 9 9 cm BT /F 10 Tf 90 Tz [(Ab) -300 (cd)] TJ 0 -12 Td /C 9 Tf <00410042> Tj ET Q /X Do",
+        "BT /E 10 Tf 1 0 0 1 5 5 Tm (A) Tj 12 TL /F 8 Tf /Span <</ActualText (right)>> BDC (wrong) ' EMC ET",
+    ];
+    let numbers = |row: &[i64]| row.iter().map(|&it| Object::Integer(it)).collect::<Vec<Object>>();
+    let pdf = build(&pages, |document| {
+        let map = document.add_object(stream(dictionary! {}, MAP));
+        let program = document.add_object(stream(dictionary! {}, "dup 65 /alpha put\ncurrentfile eexec"));
+        let form = dictionary! {"Subtype" => "Form", "Matrix" => numbers(&[1, 0, 0, 1, 0, 0])};
+        let form = document.add_object(stream(form, "BT /F 10 Tf (Inside) Tj ET"));
+        let encoding = dictionary! {"Differences" => vec![Object::Integer(65), Object::from("eacute")]};
+        let simple = dictionary! {
+            "Type" => "Font", "Subtype" => "Type1", "Encoding" => encoding,
+            "FirstChar" => 65, "Widths" => numbers(&[500, 600])
+        };
+        let descriptor = dictionary! {"Flags" => 4, "FontFile" => program};
+        let embedded = dictionary! {"Type" => "Font", "Subtype" => "Type1", "FontDescriptor" => descriptor};
+        let mut widths = numbers(&[66, 67, 900, 65]);
+        widths.push(Object::Array(numbers(&[800])));
+        let descendant = Object::Dictionary(dictionary! {"DW" => 1000, "W" => widths});
+        let composite = dictionary! {
+            "Type" => "Font", "Subtype" => "Type0", "Encoding" => "Identity-H",
+            "ToUnicode" => map, "DescendantFonts" => vec![descendant]
+        };
+        let fonts = dictionary! {"F" => simple, "E" => embedded, "C" => composite};
+        dictionary! {"Font" => fonts, "XObject" => dictionary! {"X" => form}}
+    });
+    Document::load_mem(&BASE64_STANDARD.decode(pdf).unwrap()).unwrap()
+}
+
+/// Puts a token in the place of a few bytes.
+fn scribble(bytes: &mut Vec<u8>, place: Index, pick: Index) {
+    const TOKENS: [&str; 12] =
+        ["", " ", "(", ">", "[", "<<", "-", "FFFFFFFF", "99999999999999999999", " 0 ", " Q ", " /X Do "];
+    let start = place.index(bytes.len() + 1);
+    let end = bytes.len().min(start + pick.index(TOKENS.len() * 4) % 4);
+    drop(bytes.splice(start..end, pick.get(&TOKENS).bytes()));
+}
+
+/// Follows `path` into an object, and spoils what it finds at the end.
+fn spoil(object: &mut Object, path: &[Index], pick: Index) {
+    let Some((step, rest)) = path.split_first() else {
+        let numbers = [0, -1, 256, 1 << 32, i64::MAX, i64::MIN].map(Object::Integer);
+        let names = ["Form", "Type0", "Type3", "Pages", "uniD800", "LZWDecode"].map(Object::from);
+        let others = [Object::Null, Object::Real(1e30), Object::Array(Vec::new())];
+        let references = (1..10).map(|number| Object::Reference((number, 0)));
+        let oddities: Vec<_> = numbers.into_iter().chain(names).chain(others).chain(references).collect();
+        *object = pick.get(&oddities).clone();
+        return;
+    };
+    let mut children: Vec<&mut Object> = match object {
+        Object::Array(items) => items.iter_mut().collect(),
+        Object::Dictionary(fields) => fields.iter_mut().map(|(_, it)| it).collect(),
+        Object::Stream(stream) if rest.len() > 2 => stream.dict.iter_mut().map(|(_, it)| it).collect(),
+        Object::Stream(stream) => {
+            let mut content = stream.get_plain_content().unwrap_or_default();
+            scribble(&mut content, *step, pick);
+            return stream.set_plain_content(content);
+        }
+        leaf => return spoil(leaf, &[], pick),
+    };
+    if !children.is_empty() {
+        let at = step.index(children.len());
+        spoil(children.swap_remove(at), rest, pick);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, rng_seed: proptest::test_runner::RngSeed::Fixed(9), ..Default::default() })]
+
+    /// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` widen the search.
+    #[test]
+    fn fuzzed_files_give_pages_or_a_refusal(
+        changes in prop::collection::vec((any::<Index>(), prop::collection::vec(any::<Index>(), 0..8), any::<Index>()), 1..6),
+        packs_objects in any::<bool>(),
+        damage in prop::option::weighted(0.25, any::<(Index, Index)>()),
+    ) {
+        let (mut document, mut bytes) = (varied(), Vec::<u8>::new());
+        for (which, path, pick) in changes {
+            let at = which.index(document.objects.len());
+            spoil(document.objects.values_mut().nth(at).unwrap(), &path, pick);
+        }
+        // What the writer gives up on is one more broken file.
+        let _ = if packs_objects { document.save_modern(&mut bytes) } else { document.save_to(&mut bytes) };
+        if let Some((place, pick)) = damage {
+            scribble(&mut bytes, place, pick);
+        }
+        if let Ok(text) = text(&BASE64_STANDARD.encode(bytes)) {
+            prop_assert!(text.starts_with("[Page 1]\n"), "{:?}", text);
         }
     }
 }
