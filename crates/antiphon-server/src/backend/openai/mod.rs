@@ -9,9 +9,12 @@ mod completion;
 mod conversation;
 mod engine;
 mod errors;
+#[cfg(test)]
+mod fuzz;
 mod options;
 mod prose;
 mod reply;
+mod schemas;
 mod sse;
 #[cfg(test)]
 mod tests;
