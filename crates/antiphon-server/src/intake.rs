@@ -52,10 +52,10 @@ pub(crate) async fn answer(
     Ok(generate(server.clone(), log.clone(), accepted).await?)
 }
 
-/// Whether a body surely holds no PDF and no example to match against a schema, even spelt with escapes.
+/// Whether a body surely holds no PDF, and no schema to compile, even spelt with escapes.
 /// Those can take long however small they are.
 fn is_plain(json: &[u8]) -> bool {
-    ["base64", "input_examples", r"\u00"]
+    ["base64", "input_examples", "json_schema", r#""strict""#, r"\u00"]
         .iter()
         .all(|word| memchr::memmem::find(json, word.as_bytes()).is_none())
 }

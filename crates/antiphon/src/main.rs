@@ -11,6 +11,8 @@ mod connection;
 mod count;
 mod input;
 mod launch;
+#[cfg(test)]
+mod manual_tests;
 mod profile;
 mod pull;
 mod question;
@@ -39,7 +41,7 @@ const INCOMPLETE: u8 = 3;
 
 Each command's --help has more.")]
 enum Command {
-    /// Serve the Messages API from a local model or a script
+    /// Serve the Messages API from local models, upstreams or a script
     Serve(Box<serve::Args>),
     Keys(Box<accounts::keys::Args>),
     Usage(accounts::usage::Args),

@@ -35,10 +35,12 @@ pub struct Config {
     pub script: Vec<Script>,
     /// An OpenAI-compatible engine, ending in /v1; those with the same model are its replicas
     #[arg(long, env = "ANTIPHON_OPENAI", value_name = "URL", value_delimiter = ',', help_heading = BACKENDS)]
+    #[arg(hide_env_values = true)]
     #[serde(deserialize_with = "entries")]
     pub openai: Vec<OpenAi>,
     /// A server of this API, such as https://api.anthropic.com, to relay every other model to
     #[arg(long, env = "ANTIPHON_ANTHROPIC", value_name = "URL", value_delimiter = ',', help_heading = BACKENDS)]
+    #[arg(hide_env_values = true)]
     #[serde(deserialize_with = "entries")]
     pub anthropic: Vec<Anthropic>,
     #[arg(skip)]
@@ -92,10 +94,10 @@ pub struct Config {
     /// By the id of a model.
     #[arg(skip)]
     pub prices: BTreeMap<String, Prices>,
-    /// Where the database and the disk cache are kept [default: antiphon in the user's data folder]
+    /// Where the database, uploads and the disk cache are kept [default: antiphon in the user's data folder]
     #[arg(long, env = "ANTIPHON_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// A TOML file that extends the table of Claude models, whose rules a script applies
+    /// A TOML file that extends the table of Claude models, for prices and for the rules that a script applies
     #[arg(long, env = "ANTIPHON_MODEL_TABLE", value_name = "FILE")]
     pub model_table: Option<PathBuf>,
 

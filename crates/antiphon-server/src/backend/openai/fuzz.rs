@@ -97,8 +97,12 @@ impl Mutation {
 }
 
 fn mutation() -> impl Strategy<Value = Mutation> {
-    (0..12u8, any::<Index>(), any::<Index>(), any::<Index>())
-        .prop_map(|(kind, line, place, pick)| Mutation { kind, line, place, pick })
+    (0..12u8, any::<Index>(), any::<Index>(), any::<Index>()).prop_map(|(kind, line, place, pick)| Mutation {
+        kind,
+        line,
+        place,
+        pick,
+    })
 }
 
 /// The terms of one of several kinds of request.
