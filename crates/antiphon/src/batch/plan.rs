@@ -34,7 +34,9 @@ impl Capacity {
 pub struct Plan {
     pub parts: Vec<Part>,
     /// The place of each `custom_id` among the requests.
-    pub places: HashMap<Box<str>, usize>,
+    places: HashMap<Box<str>, usize>,
+    /// The fingerprint of each request that has no id of its own.
+    fingerprints: Vec<Option<u64>>,
     /// The number of the line that each request is on.
     pub lines: Vec<usize>,
     /// Changes with the requests and with where they are split, but not with line endings.
@@ -49,7 +51,7 @@ pub struct Part {
 
 impl Plan {
     pub fn read(mut source: impl BufRead, capacity: Capacity) -> anyhow::Result<Self> {
-        let (mut places, mut lines) = (HashMap::new(), Vec::new());
+        let (mut places, mut fingerprints, mut lines) = (HashMap::new(), Vec::new(), Vec::new());
         let mut spool = Spool::new(capacity);
         let mut bytes = Vec::new();
         for line in 1.. {
@@ -58,18 +60,41 @@ impl Plan {
                 break;
             }
             let Some((id, params)) = parse(&bytes).with_context(|| format!("line {line}"))? else { continue };
+            let fingerprint = id.is_none().then(|| fingerprint_of(params));
             let id = id.unwrap_or_else(|| format!("line-{line}"));
+            let sent = as_sent(&id, fingerprint);
             ensure!(lines.len() < MAX_REQUESTS, "line {line}: there are more than {MAX_REQUESTS} requests");
-            spool.push(&format!(r#"{{"custom_id":"{id}","params":{params}}}"#)).context(SPOOLING)?;
+            spool.push(&format!(r#"{{"custom_id":"{sent}","params":{params}}}"#)).context(SPOOLING)?;
             if let Some(earlier) = places.insert(id.as_str().into(), lines.len()) {
                 bail!("line {line}: the custom_id {id:?} is on line {} too", lines[earlier]);
             }
+            fingerprints.push(fingerprint);
             lines.push(line);
         }
         ensure!(!lines.is_empty(), "there is no request: {FORMS}");
         spool.close_part().context(SPOOLING)?;
-        Ok(Self { parts: spool.parts, places, lines, digest: spool.digest.finalize().to_string() })
+        let digest = spool.digest.finalize().to_string();
+        Ok(Self { parts: spool.parts, places, fingerprints, lines, digest })
     }
+
+    /// The request that went out under the id `sent`: the id to show for it, and its place.
+    pub fn find<'a>(&self, sent: &'a str) -> Option<(&'a str, usize)> {
+        let stem = sent.rsplit_once('-').map(|(stem, _)| stem);
+        std::iter::once(sent).chain(stem).find_map(|id| {
+            let place = *self.places.get(id)?;
+            (as_sent(id, self.fingerprints[place]) == sent).then_some((id, place))
+        })
+    }
+}
+
+fn fingerprint_of(params: &str) -> u64 {
+    let hash = blake3::hash(params.as_bytes());
+    u64::from_be_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
+}
+
+/// Every file has a `line-1`, so that alone would let another file's results pass for ours.
+fn as_sent(id: &str, fingerprint: Option<u64>) -> String {
+    fingerprint.map_or_else(|| id.to_owned(), |fingerprint| format!("{id}-{fingerprint:016x}"))
 }
 
 /// A line's `custom_id`, if it has one, and its request as it was written. `None` if it is blank.
@@ -170,9 +195,23 @@ mod tests {
     fn requests_keep_their_bytes_however_the_file_was_saved() {
         let clean = "{\"params\": {\"z\": 1.50}, \"custom_id\": \"a\"}\n{\"messages\": []}\n";
         let expected = r#"{"requests":[{"custom_id":"a","params":{"z": 1.50}},{"custom_id":"line-2","params":{"messages": []}}]}"#;
-        assert_eq!(bodies(clean, ROOMY), [expected]);
+        let sent = as_sent("line-2", Some(fingerprint_of(r#"{"messages": []}"#)));
+        let expected = expected.replace("line-2", &sent);
+        assert_eq!(bodies(clean, ROOMY), [expected.as_str()]);
         let saved = format!("\u{feff}{} \r\n", clean.replace('\n', "\r\n\u{feff}"));
         assert_eq!(bodies(&saved, ROOMY), [expected]);
+    }
+
+    #[test]
+    fn a_generated_id_stands_only_for_its_own_request() {
+        let text = "{\"messages\":[1]}\n{\"custom_id\":\"a-b\",\"params\":{}}";
+        let plan = Plan::read(text.as_bytes(), ROOMY).unwrap();
+        let [ours, theirs] = [r#"{"messages":[1]}"#, r#"{"messages":[2]}"#]
+            .map(|params| as_sent("line-1", Some(fingerprint_of(params))));
+        assert_eq!([plan.find(&ours), plan.find("a-b")], [Some(("line-1", 0)), Some(("a-b", 1))]);
+        for foreign in [theirs.as_str(), "line-1", "a-b-c"] {
+            assert_eq!(plan.find(foreign), None, "{foreign}");
+        }
     }
 
     #[test]

@@ -30,11 +30,16 @@ impl Results {
         let (mut spans, mut written) = (vec![0..0; part.places.len()], 0);
         let (mut failures, mut described) = (0, Vec::new());
         let mut results = batches.results(id).await?;
-        while let Some(result) = results.next().await? {
-            let custom_id = result.custom_id.as_str();
-            let Some(&place) = plan.places.get(custom_id).filter(|place| part.places.contains(place)) else {
-                bail!("{id} has a result for {custom_id:?}, so it was not made from these requests");
+        while let Some(mut result) = results.next().await? {
+            let sent = std::mem::take(&mut result.custom_id);
+            let Some((shown, place)) = plan.find(&sent).filter(|(_, place)| part.places.contains(place))
+            else {
+                bail!(
+                    "{id} has a result for {sent:?}, so it was not made from these requests. \
+                     Put the right batch's id in the state file, or delete that file to submit anew"
+                );
             };
+            result.custom_id = shown.to_owned();
             let (line, span) = (plan.lines[place], &mut spans[place - part.places.start]);
             ensure!(span.start == span.end, "{id} has two results for line {line}");
             let json = terminal::json_line(&result)?;
