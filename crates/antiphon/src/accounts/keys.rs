@@ -95,7 +95,10 @@ impl Create {
         let accounts = store.open().await?;
         let was_open = !accounts.keys.are_required();
         let (key, secret) = accounts.keys.create(Grant { name, workspace, models, limits, admin }).await?;
-        writeln!(io::stdout(), "{secret}")?;
+        // Only the error's text is passed on, since a closed pipe would be forgiven.
+        if let Err(error) = writeln!(io::stdout(), "{secret}") {
+            bail!("{} was made, but its secret is lost: {error}. Revoke it, and make another", key.id);
+        }
         let place = if key.shared { "Redis".into() } else { accounts.folder.display().to_string() };
         terminal::note(&format!("Created {} in {place}. Only its hash is kept, so copy it now.", key.id));
         if was_open {

@@ -67,6 +67,16 @@ fn keys_are_created_listed_and_revoked_by_name_id_or_secret() {
 }
 
 #[test]
+fn a_secret_that_nobody_reads_is_a_failure() {
+    let home = home("");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let error = failure(antiphon(&home, "keys create ci").stdout(writer));
+    let id = json_lines(&home, "keys list --json")[0]["id"].as_str().unwrap().to_owned();
+    assert!(error.starts_with(&format!("error: {id} was made, but its secret is lost")), "{error}");
+}
+
+#[test]
 fn several_processes_can_create_and_share_one_database() {
     let home = home("");
     let start = |_| antiphon(&home, "keys create a").stdout(Stdio::null()).stderr(Stdio::null()).spawn();
