@@ -236,12 +236,32 @@ impl Secret {
         let text = match self {
             Self::Stated(text) => text.clone(),
             // The error would quote a value that is not Unicode.
-            Self::Elsewhere(Place::Env(env)) => {
-                std::env::var(env).ok().with_context(|| format!("{env} is not set"))?
-            }
+            Self::Elsewhere(Place::Env(env)) => std::env::var(env).ok().with_context(|| unset(env))?,
             Self::Elsewhere(Place::File(file)) => input::text(&folder.join(file))?,
         };
         ensure!(!text.trim().is_empty(), "a key is empty");
         Ok(text.trim().to_owned())
+    }
+}
+
+/// What cannot be a variable's name is likely the key itself, so it is not repeated.
+fn unset(variable: &str) -> String {
+    let is_name = variable.starts_with(|first: char| !first.is_ascii_digit())
+        && variable.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if is_name {
+        format!("{variable} is not set")
+    } else {
+        "`env` takes the name of an environment variable, not its value".into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_in_place_of_a_variables_name_is_not_repeated() {
+        let error = Secret::Elsewhere(Place::Env("sk-secret".into())).reveal(Path::new("")).unwrap_err();
+        assert_eq!(format!("{error:#}"), "`env` takes the name of an environment variable, not its value");
     }
 }
