@@ -181,7 +181,7 @@ impl Open {
     fn record<'a>(&'a self, facts: &'a Facts) -> Record<'a> {
         let Self { server, id, method, uri, began, .. } = self;
         let cost = facts.model.as_deref().zip(facts.usage.as_ref());
-        let cost = cost.and_then(|(model, usage)| server.prices.cost(model, usage));
+        let cost = cost.and_then(|(model, usage)| server.prices.total(model, usage));
         Record { id, method, path: uri.path(), began: *began, ended: Instant::now(), facts, cost }
     }
 }
@@ -210,7 +210,7 @@ impl Drop for Open {
         let record = self.record(facts);
         record.write_line();
         server.metrics.count(&record, |model| server.knows(model));
-        server.usage.add(&record);
+        server.usage.add(&record, &server.prices);
     }
 }
 

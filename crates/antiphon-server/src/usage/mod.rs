@@ -3,6 +3,7 @@
 
 mod prices;
 mod report;
+mod shares;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::prices::PriceList;
 pub use self::report::{Dimension, UsageQuery, UsageRow};
+use self::shares::shares;
 use crate::Database;
 use crate::log::{Record, clip};
 
@@ -64,32 +66,35 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    pub fn add(&self, record: &Record) {
+    pub fn add(&self, record: &Record, prices: &PriceList) {
         let facts = record.facts;
         let (Some(_), Some(caller), Some(usage)) = (&self.database, &facts.caller, &facts.usage) else {
             return;
         };
         let count = |tokens: u64| tokens.min(MAX_TOKENS) as i64;
-        let spent = Spent {
-            requests: 1,
-            input_tokens: count(usage.input_tokens),
-            cache_write_tokens: count(usage.cache_written()),
-            cache_read_tokens: count(usage.cache_read()),
-            output_tokens: count(usage.output_tokens),
-            dollars: record.cost,
-        };
         let user = facts.user.as_deref().unwrap_or_default();
-        let mut account = Account {
-            day: jiff::Timestamp::now().as_second() / SECONDS_IN_A_DAY,
-            key: caller.id().clone(),
-            model: clip(facts.model.as_deref().unwrap_or_default()).into(),
-            user: user[..user.floor_char_boundary(MAX_USER)].into(),
-        };
-        let mut pending = self.pending();
-        if pending.len() >= MAX_PENDING && !pending.contains_key(&account) {
-            account.user.clear();
+        let requested = facts.model.as_deref().unwrap_or_default();
+        for (index, (model, usage)) in shares(requested, usage).enumerate() {
+            let spent = Spent {
+                requests: i64::from(index == 0),
+                input_tokens: count(usage.input_tokens),
+                cache_write_tokens: count(usage.cache_written()),
+                cache_read_tokens: count(usage.cache_read()),
+                output_tokens: count(usage.output_tokens),
+                dollars: prices.cost(model, &usage),
+            };
+            let mut account = Account {
+                day: jiff::Timestamp::now().as_second() / SECONDS_IN_A_DAY,
+                key: caller.id().clone(),
+                model: clip(model).into(),
+                user: user[..user.floor_char_boundary(MAX_USER)].into(),
+            };
+            let mut pending = self.pending();
+            if pending.len() >= MAX_PENDING && !pending.contains_key(&account) {
+                account.user.clear();
+            }
+            *pending.entry(account).or_default() += spent;
         }
-        *pending.entry(account).or_default() += spent;
     }
 
     pub async fn flush_until(self, closing: CancellationToken) {

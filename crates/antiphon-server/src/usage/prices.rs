@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use antiphon_protocol::{ModelTable, Prices, Usage};
 
+use super::shares::shares;
+
 /// The prices of the Claude models, and any that the operator gives.
 #[derive(Default)]
 pub(crate) struct PriceList {
@@ -15,6 +17,11 @@ impl PriceList {
     /// In US dollars. `usage` says which tier served the request, and so whether the batch discount applies.
     pub fn cost(&self, model: &str, usage: &Usage) -> Option<f64> {
         Some(self.of(model)?.cost(usage))
+    }
+
+    /// The cost of a whole reply, over those of its models that have a price.
+    pub fn total(&self, requested: &str, usage: &Usage) -> Option<f64> {
+        shares(requested, usage).filter_map(|(model, spent)| self.cost(model, &spent)).reduce(|a, b| a + b)
     }
 
     pub fn table(&self) -> &ModelTable {
