@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use antiphon_protocol::{ApiError, Endpoint, ErrorEnvelope, ErrorKind};
@@ -23,7 +24,8 @@ use crate::{Refusal, Server, body, routes};
 
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-/// A 500 may be the item's own doing, so it is not waited out for ever. These take about four minutes.
+/// A 500 or a timeout may be the item's own doing, and each try may be billed, so neither is waited out for
+/// ever. The waits between these take about four minutes.
 const TRIES_AFTER_A_FAULT: u32 = 10;
 
 /// The fields of an item that a batch looks at. All else is the validator's business.
@@ -75,6 +77,7 @@ pub(super) struct Sender {
     caller: Caller,
     batch: String,
     headers: HeaderMap,
+    stalled: AtomicUsize,
 }
 
 /// A response, read to its end.
@@ -97,17 +100,28 @@ impl Sender {
                 headers.insert(name, value);
             }
         }
-        Self { server, caller, batch: batch.id.clone(), headers }
+        Self { server, caller, batch: batch.id.clone(), headers, stalled: AtomicUsize::new(0) }
+    }
+
+    /// How many items are still being tried after a failure that the others might not meet.
+    pub fn stalled(&self) -> usize {
+        self.stalled.load(Ordering::Relaxed)
     }
 
     /// The item's result, and whether it had to wait for it.
     pub async fn settle(self: Arc<Self>, item: Item) -> (Settled, bool) {
-        let (mut wait, mut faults) = (FIRST_WAIT, 0);
+        let (mut wait, mut faults, mut is_stalled) = (FIRST_WAIT, 0, false);
         loop {
             let answer = self.ask(&item).await;
             faults += u32::from(answer.is_fault());
             if !answer.will_pass() || faults == TRIES_AFTER_A_FAULT {
+                self.stalled.fetch_sub(usize::from(is_stalled), Ordering::Relaxed);
                 return (answer.into_result(item), wait > FIRST_WAIT);
+            }
+            // Behind a rate limit, further items would only be refused too.
+            if !is_stalled && answer.status != StatusCode::TOO_MANY_REQUESTS {
+                is_stalled = true;
+                self.stalled.fetch_add(1, Ordering::Relaxed);
             }
             tokio::time::sleep(answer.stated_wait().unwrap_or(wait)).await;
             wait = (wait * 2).min(LONGEST_WAIT);
@@ -157,10 +171,10 @@ impl Answer {
         is_passing && self.header("x-should-retry") != Some("false")
     }
 
-    /// Whether it failed for no known reason, as opposed to a limit, a crowd or an outage.
+    /// Whether it timed out or failed for no known reason, as opposed to a limit, a crowd or an outage.
     fn is_fault(&self) -> bool {
         let is_outage = || self.envelope().is_some_and(|it| it.error.error_code() == Some(UPSTREAM_DOWN));
-        self.status == StatusCode::INTERNAL_SERVER_ERROR && !is_outage()
+        matches!(self.status.as_u16(), 408 | 500 | 504) && !is_outage()
     }
 
     fn envelope(&self) -> Option<ErrorEnvelope> {

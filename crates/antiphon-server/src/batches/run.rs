@@ -16,6 +16,8 @@ use crate::storage::Time;
 const LOOK: Duration = Duration::from_millis(200);
 /// No further item starts while those that are running take this much.
 const MAX_RUNNING_BYTES: usize = 16 << 20;
+/// This many stalled items leave their places in the window to others. More than that suggests an outage.
+const MAX_SET_ASIDE: usize = 64;
 const STORE_AGAIN: Duration = Duration::from_secs(2);
 
 /// What becomes of the items that are left, if the batch is not to go on.
@@ -51,7 +53,7 @@ async fn answer(server: &Server, number: i64, sender: Arc<Sender>) -> Result<(),
     // as nothing pushes back.
     let (mut window, mut bytes, mut look) = (1, 0, Instant::now() + LOOK);
     loop {
-        while running.len() < window
+        while running.len() < window + sender.stalled().min(MAX_SET_ASIDE)
             && bytes < MAX_RUNNING_BYTES
             && let Some(item) = queue.next(server).await?
         {

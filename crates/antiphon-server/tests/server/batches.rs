@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use antiphon_protocol::{ApiError, StopReason};
+use antiphon_protocol::{ApiError, ErrorKind, StopReason};
 use antiphon_server::{Database, Grant, Keys, Limits, Relay, Reply, Script, Server};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
@@ -179,6 +179,31 @@ async fn refusals_that_pass_are_waited_out_here_and_upstream() {
         let hopeless = results(&http, &create(&http, items(CLAUDE, 1)).await).await;
         assert_eq!(hopeless["n0"]["error"]["error"]["message"], "Broken");
     }
+}
+
+#[tokio::test]
+async fn an_item_that_keeps_timing_out_is_given_up() {
+    let late = Reply::refused(ApiError::new(ErrorKind::Timeout, "Late"), Some(Duration::from_millis(5)));
+    let upstream = Script::new().then(late.times(10)).says("Too late.").serve().await.unwrap();
+    let http = Http::serve(Server::new(Relay::anthropic(upstream.url(), Some("its-own")).unwrap())).await;
+    let results = results(&http, &create(&http, items(CLAUDE, 1)).await).await;
+    assert_eq!(results["n0"]["error"]["error"]["message"], "Late");
+}
+
+#[tokio::test]
+async fn other_items_go_on_while_one_waits() {
+    let busy = Reply::refused(ApiError::overloaded("Busy"), Some(Duration::from_secs(3600)));
+    let upstream = Script::new().then(busy).says("One.").says("Two.").serve().await.unwrap();
+    let http = Http::serve(Server::new(Relay::anthropic(upstream.url(), Some("its-own")).unwrap())).await;
+    let path = create(&http, items(CLAUDE, 3)).await;
+    let all_asked = async {
+        while upstream.requests().len() < 3 {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(Duration::from_secs(30), all_asked).await.unwrap();
+    http.send("POST", &format!("{path}/cancel"), "").await.ok().await;
+    assert_eq!(kinds(&http, &path).await[..2], ["canceled", "succeeded"]);
 }
 
 #[tokio::test]
