@@ -103,9 +103,7 @@ pub fn thinking_turns_kept(request: &Request) -> Result<usize, ApiError> {
 /// The most tokens of thinking, which is 0 when thinking is off.
 pub fn thinking_budget(request: &Request) -> u64 {
     let Some(thinking) = request.thinking.as_ref().filter(|thinking| thinking.is_on()) else { return 0 };
-    let latest =
-        request.messages.iter().rev().find_map(|turn| turn.extra.get("output_config")?["effort"].as_str());
-    thinking.budget().unwrap_or(match latest.or(request.effort().map(Effort::as_str)) {
+    thinking.budget().unwrap_or(match current_effort(request) {
         Some("low") => LOW_BUDGET,
         Some("medium") => MEDIUM_BUDGET,
         _ => u64::MAX,
@@ -114,11 +112,18 @@ pub fn thinking_budget(request: &Request) -> u64 {
 
 /// The effort in the three levels that templates know.
 pub fn template_effort(request: &Request) -> Option<&'static str> {
-    request.effort().map(|effort| match effort {
-        Effort::Low => "low",
-        Effort::Medium => "medium",
+    current_effort(request).map(|effort| match effort {
+        "low" => "low",
+        "medium" => "medium",
         _ => "high",
     })
+}
+
+/// The effort of the latest message that sets one, or else the request's.
+fn current_effort(request: &Request) -> Option<&str> {
+    let latest =
+        request.messages.iter().rev().find_map(|turn| turn.extra.get("output_config")?["effort"].as_str());
+    latest.or(request.effort().map(Effort::as_str))
 }
 
 /// The level of effort that is nearest to a budget, for a model that takes no budget.

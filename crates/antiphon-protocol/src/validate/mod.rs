@@ -23,7 +23,7 @@ use serde_json::Value;
 pub use betas::Betas;
 pub use media::{image_media_type, pdf_header};
 
-use crate::{ApiError, ApiVersion, ClaudeModel, Extra, Feature, JsonObject, ModelTable, Request};
+use crate::{ApiError, ApiVersion, ClaudeModel, Feature, JsonObject, ModelTable, Request};
 
 /// The most JSON values in a body: forty for each of 100,000 messages. Each takes about 100 bytes of memory.
 const MAX_JSON_VALUES: usize = 4_000_000;
@@ -197,10 +197,8 @@ fn refuse_hosted_services(body: &JsonObject) -> Verdict {
 
 /// The paths of the fields that only advise the server, and that a local model does nothing about.
 fn unused_hints(request: &Request) -> impl Iterator<Item = String> {
-    let is_set = |extra: &Extra, key: &str| extra.get(key).is_some_and(|value| !value.is_null());
-    let top = ["fallbacks", "speed"].into_iter().filter(move |key| is_set(&request.extra, key));
-    let in_turn = request.messages.iter().position(|turn| is_set(&turn.extra, "output_config"));
-    top.map(str::to_owned).chain(in_turn.map(|index| format!("messages.{index}.output_config")))
+    let is_set = move |key: &&str| request.extra.get(key).is_some_and(|value| !value.is_null());
+    ["fallbacks", "speed"].into_iter().filter(is_set).map(str::to_owned)
 }
 
 /// Gives each setting one spelling, so that no backend can overlook the other.

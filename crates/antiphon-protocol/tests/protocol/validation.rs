@@ -461,11 +461,23 @@ fn a_local_model_takes_what_claude_code_sends_and_reports_what_it_ignores() {
             assistant([json!({"type": "thinking", "thinking": "Unsigned"}), call("a")]), user([loads]), system("c"),
         ],
     });
-    assert_eq!(local(&context, fields).unwrap().ignored, ["messages.1.output_config", "safeguards"]);
+    assert_eq!(local(&context, fields).unwrap().ignored, ["safeguards"]);
     refused(
         local(&betas("context-management-2025-06-27"), json!({"safeguards": []})),
         "safeguards: Extra inputs",
     );
+}
+
+#[test]
+fn a_messages_own_effort_replaces_the_requests() {
+    use antiphon_protocol::open_weight::{template_effort, thinking_budget};
+
+    let fields = json!({
+        "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"},
+        "messages": [user("a"), with(system("b"), "output_config", json!({"effort": "low"}))],
+    });
+    let request: antiphon_protocol::Request = serde_json::from_value(body(fields)).unwrap();
+    assert_eq!((template_effort(&request), thinking_budget(&request)), (Some("low"), 1024));
 }
 
 #[test]
