@@ -19,12 +19,11 @@ const LOW_BUDGET: u64 = 1024;
 const MEDIUM_BUDGET: u64 = 8192;
 
 /// Fields that ask for work which only the hosted API does.
-const HOSTED_FIELDS: [(&str, &str); 5] = [
+const HOSTED_FIELDS: [(&str, &str); 4] = [
     ("mcp_servers", "cannot connect to MCP servers; run their tools in the client"),
     ("container", "has no code execution container"),
     ("compaction", "does not compact conversations; summarise them in the client"),
     ("resumption", "cannot resume a reply"),
-    ("output_format", "takes the format in `output_config.format`"),
 ];
 
 /// The compiled schema of a strict tool or an output format, for a reply that is generated elsewhere.
