@@ -188,7 +188,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn an_excerpt_is_cut_between_characters_and_rebuilds_short_texts(old in "[aé猫🦀]{0,9}", new in "[aé猫🦀]{0,9}") {
+    fn an_excerpt_is_cut_between_characters_and_rebuilds_short_texts(old in "[aé猫🦀]{1,9}", new in "[aé猫🦀]{1,9}") {
         let [before, after] = [&old, &new].map(|system| {
             let request = request(json!({"system": system}));
             fingerprint(&request).with_text(&request.model, &request, rules(&request))

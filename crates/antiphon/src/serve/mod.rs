@@ -60,10 +60,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let listener = listener.with_context(|| format!("cannot listen on {host} port {port}"))?;
     let table = input::model_table(config.model_table.as_deref())?;
     let prices = std::mem::take(&mut config.prices);
-    let connections = connections::make_room(config.max_connections.map_or(MAX_CONNECTIONS, usize::from));
+    let connections = config.max_connections.map_or(MAX_CONNECTIONS, usize::from);
     let inspection = config.inspector.unwrap_or_default();
     let server = backend(config).await?.database(accounts.database).keys(accounts.keys);
-    let server = server.price_table(table).max_connections(connections).inspector(inspection);
+    let server = server.price_table(table).inspector(inspection);
+    let server = server.max_connections(connections::make_room(connections));
     let server = prices.into_iter().fold(server, |server, (model, prices)| server.price(model, prices));
     let server = keys.iter().fold(server, |server, key| server.api_key(key));
 
