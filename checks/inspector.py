@@ -73,13 +73,15 @@ def find_the_clock(browser: Browser, model: Server, front: Server) -> None:
         agent.result()
     browser.wait_for(".outcome", "end_turn")
     assert len(browser.texts("#conversations article")) == 1, "the clock split the conversation"
-    [finding] = browser.texts("#causes article")
-    for part in ("System prompt changed", "changed at line 3, column 1", "system tier", "$0.0", "in 2 requests"):
+    finding, lesser = browser.texts("#causes article")
+    assert "Put a cache_control marker on tools.0" in lesser, lesser
+    for part in ("System prompt changed", "changed in the sentence at line 3, column 1", "system tier", "$0.0", "in 2 requests"):
         assert part in finding, f"{part!r} is not in {finding!r}"
 
+    number = finding.rpartition("Show request ")[2]
     browser.focus("#causes button")
     browser.press("Enter")
-    browser.wait_for("#request-10[open]:has(summary:focus)", "System prompt changed")
+    browser.wait_for(f"#request-{number}[open]:has(summary:focus)", "System prompt changed")
     browser.press("Enter")
     browser.focus("#measures :checked")
     browser.press("ArrowRight")
@@ -90,9 +92,10 @@ def find_the_clock(browser: Browser, model: Server, front: Server) -> None:
 
 
 def take_screenshots(browser: Browser, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     browser.call("Page.reload")
     browser.wait_for("#causes")
-    for name, width, height in [("wide", 1040, 1010), ("phone", 390, 1700)]:
+    for name, width, height in [("wide", 1040, 1140), ("phone", 390, 1700)]:
         for theme in ("light", "dark"):
             browser.emulate(width, height, theme)
             browser.screenshot(folder / f"{name}-{theme}.png")

@@ -64,10 +64,10 @@ need_build_tools() {
   need c++ make cmake libclang
 }
 
-# Any other choice of packages, profile or features would compile llama.cpp again. It runs in the
-# checkout, whose cargo settings build for this CPU.
+# Any other choice of packages or features would compile llama.cpp again. It runs in the checkout,
+# whose cargo settings build for this CPU.
 workspace() {
-  (cd "$root" && cargo "$1" --release --locked --workspace ${ANTIPHON_FEATURES:+--features "$ANTIPHON_FEATURES"} "${@:2}")
+  (cd "$root" && cargo "$1" --locked --workspace ${ANTIPHON_FEATURES:+--features "$ANTIPHON_FEATURES"} "${@:2}")
 }
 
 # Builds, and prints the binary's path, wherever cargo is set to put it.

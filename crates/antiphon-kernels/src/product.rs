@@ -25,6 +25,7 @@ pub(crate) struct Input {
 
 /// Quantises `values`, handing each group to `put` with its number.
 pub(crate) struct Quantise<'a, P> {
+    pub format: Format,
     pub values: &'a [f32],
     pub put: P,
 }
@@ -37,6 +38,12 @@ impl<P: FnMut(usize, Input)> Task for Quantise<'_, P> {
             let mut largest = 0;
             for value in values {
                 largest = largest.max(value.abs().to_bits());
+            }
+            // A slightly coarser scale costs less than multiplying each byte in two halves.
+            if I::LIMITS_PAIRS && self.format.bits() == 8 {
+                for [first, second] in values.as_chunks().0 {
+                    largest = largest.max((first + second).abs().to_bits());
+                }
             }
             let scale = f32::from_bits(largest) / 127.0;
             let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };

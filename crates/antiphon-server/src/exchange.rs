@@ -12,8 +12,9 @@ use crate::catalog::Choice;
 use crate::fleet::{Blame, Failure};
 use crate::log::Log;
 
-/// Up to this size, a pass over a body takes about as long as handing it to another thread.
-const SMALL_BODY: usize = 64 << 10;
+/// Up to this size, a pass over a body holds its worker for a few milliseconds at most. Each further thread
+/// that parses bodies keeps megabytes of freed memory.
+const SMALL_BODY: usize = 512 << 10;
 
 /// A body, and everything around it that bears on the answer.
 pub(crate) struct Exchange {

@@ -96,7 +96,7 @@ prompt: about 1310 tokens: 0 read, 1301 written, 9 uncached; about $0.0082
 ";
     let (forecast, miss) = report.split_once("miss: ").unwrap();
     assert_eq!(forecast, expected);
-    assert!(miss.contains("system.0.text changed at line 1, column 2000"), "{miss}");
+    assert!(miss.contains("system.0.text changed in the sentence at line 1, column 2000"), "{miss}");
 }
 
 #[test]

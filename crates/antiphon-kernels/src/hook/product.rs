@@ -66,7 +66,7 @@ pub(super) unsafe fn compute(op: &Tensor, thread: &Thread, work: *mut Input) {
         let task = unsafe {
             let start = work.add(tile.start * groups + token - tile.start);
             let values = slice::from_raw_parts(inputs.data.byte_add(offset).cast(), columns);
-            Quantise { values, put: move |group, input| start.add(group * tile.len()).write(input) }
+            Quantise { format, values, put: move |group, input| start.add(group * tile.len()).write(input) }
         };
         isa.run(task);
     }

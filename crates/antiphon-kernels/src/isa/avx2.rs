@@ -19,12 +19,13 @@ impl Avx2 {
         fn pair_sums(codes: __m256i, values: i32) -> __m256i = _mm256_maddubs_epi16(codes, _mm256_set1_epi32(values));
         fn add_16(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
         fn add_32(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
-        fn widen(sums: __m256i, factor: i16) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(factor));
+        fn widen(sums: __m256i) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
     }
 }
 
 impl Isa for Avx2 {
     const LANES: usize = 8;
+    const LIMITS_PAIRS: bool = true;
     type Int = __m256i;
     type Float = __m256;
 
@@ -40,23 +41,14 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn dot<const N: usize>(self, codes: &[__m256i; N], values: &[i32; N], bits: u32) -> __m256i {
         let zero = self.int(0);
-        if bits == 8 {
-            // Even one pair of full bytes can overflow, so the nibbles go separately.
-            let (mut low, mut high) = (zero, zero);
-            for (&code, &value) in codes.iter().zip(values) {
-                low = self.add_16(low, self.pair_sums(self.field(code, 0, 0x0f0f_0f0f), value));
-                high = self.add_16(high, self.pair_sums(self.field(code, 4, 0x0f0f_0f0f), value));
-            }
-            return self.add_32(self.widen(low, 1), self.widen(high, 16));
-        }
-        let steps_that_fit = (i16::MAX as usize / (2 * 127 * ((1 << bits) - 1))).min(N);
+        let steps_that_fit = (i16::MAX as usize / (2 * 127 * ((1 << bits) - 1))).clamp(1, N);
         let mut total = zero;
         for first in 0..N / steps_that_fit {
             let mut sums = zero;
             for step in first * steps_that_fit..(first + 1) * steps_that_fit {
                 sums = self.add_16(sums, self.pair_sums(codes[step], values[step]));
             }
-            total = self.add_32(total, self.widen(sums, 1));
+            total = self.add_32(total, self.widen(sums));
         }
         total
     }

@@ -18,6 +18,8 @@ pub(crate) trait Task {
 pub(crate) trait Isa: Copy {
     /// How many 32-bit values a vector holds.
     const LANES: usize;
+    /// Whether [`dot`](Self::dot) on 8-bit codes needs each pair of values to add up to 128 at most.
+    const LIMITS_PAIRS: bool = false;
     type Int: Copy;
     type Float: Copy;
 

@@ -7,6 +7,7 @@ mod product;
 
 use emulated::Emulated;
 
+use crate::formats::Format;
 use crate::isa::{Detected, Isa, Task};
 
 #[derive(Clone, Copy)]
@@ -23,6 +24,10 @@ impl Machine {
 
     fn lanes(self) -> usize {
         self.0.map_or(Emulated::LANES, Detected::lanes)
+    }
+
+    fn limits_pairs(self, format: Format) -> bool {
+        matches!(self.0, Some(Detected::Avx2(_))) && format.bits() == 8
     }
 
     fn run(self, task: impl Task) {

@@ -43,12 +43,15 @@ fn decode(kind: sys::ggml_type, bytes: &[u8], count: usize) -> Vec<f32> {
 }
 
 /// Values that bytes hold exactly, so that only the kernel's own error is left.
-fn exact_inputs(rng: &mut fastrand::Rng, count: usize) -> Vec<f32> {
+fn exact_inputs(rng: &mut fastrand::Rng, count: usize, limits_pairs: bool) -> Vec<f32> {
     let mut values = Vec::new();
     while values.len() < count {
         let (scale, all) = ([0.0, 1e-20, 1.0, 0.03, 1e15][rng.usize(..5)], [127, -127].get(rng.usize(..4)));
         let mut group: [i8; GROUP] = std::array::from_fn(|_| all.copied().unwrap_or(rng.i8(-127..=127)));
         group[rng.usize(..GROUP)] = all.copied().unwrap_or(-127);
+        for [first, second] in group.as_chunks_mut().0.iter_mut().filter(|_| limits_pairs) {
+            *second = first.saturating_add(*second).max(-127) - *first;
+        }
         values.extend(group.map(|code| f32::from(code) * scale));
     }
     values
@@ -68,7 +71,7 @@ fn multiply(
     format.pack(weights, columns, machine.lanes(), &mut panels);
     let mut tile = vec![Input::default(); inputs.len() / GROUP];
     for (token, values) in inputs.chunks(columns).enumerate() {
-        machine.run(Quantise { values, put: |group, input| tile[group * tokens + token] = input });
+        machine.run(Quantise { format, values, put: |group, input| tile[group * tokens + token] = input });
     }
     let mut results = vec![vec![f32::NAN; padded]; tokens];
     let put = |token: usize, row: usize, values: &[f32]| {
@@ -86,7 +89,7 @@ fn products_match_the_reference() {
             let (rows, tokens) = (rng.usize(1..40), rng.usize(1..=TILE));
             let columns = format.values() * rng.usize(1..4);
             let weights = weights(&mut rng, format, rows * columns);
-            let inputs = exact_inputs(&mut rng, tokens * columns);
+            let inputs = exact_inputs(&mut rng, tokens * columns, machine.limits_pairs(format));
             let decoded = decode(kind, &weights, rows * columns);
             let results = multiply(machine, format, &weights, &inputs, columns);
             for (input, results) in inputs.chunks(columns).zip(results) {
@@ -99,6 +102,23 @@ fn products_match_the_reference() {
                         (f64::from(result) - expected).abs() <= 1e-6 * largest_result(format, blocks, input);
                     assert!(close, "{format:?} on {}: {result}, not {expected}", machine.name());
                 }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_times_any_inputs_do_not_saturate() {
+    let weights: Vec<u8> = f16::ONE.to_le_bytes().into_iter().chain([127; GROUP]).collect();
+    let mut rng = fastrand::Rng::with_seed(3);
+    for machine in Machine::all() {
+        for (middle, spread) in [(1.0, 0.0), (-1.0, 0.01), (0.5, 0.5), (0.0, 1.0)] {
+            let inputs: Vec<_> = (0..TILE * GROUP).map(|_| middle + between(&mut rng, spread)).collect();
+            let results = multiply(machine, Format::Q8_0, &weights, &inputs, GROUP);
+            for (input, results) in inputs.chunks(GROUP).zip(results) {
+                // Each input is within half a step of at most 2.02 / 127.
+                let error = results[0] - 127.0 * input.iter().sum::<f32>();
+                assert!(error.abs() <= 1.02 * GROUP as f32, "{error} on {}", machine.name());
             }
         }
     }
@@ -133,7 +153,8 @@ fn inputs_are_rounded_to_the_nearest_of_255_steps_and_a_nan_spreads() {
         for limit in [1e-44, 1e-30, 1.0, 1e30] {
             let inputs: Vec<_> = (0..TILE * GROUP).map(|_| between(&mut rng, limit)).collect();
             let results = multiply(machine, Format::Q8_0, &identity, &inputs, GROUP).concat();
-            let tolerance = (limit * 0.505 / 127.0).max(1e-40);
+            let range = if machine.limits_pairs(Format::Q8_0) { 2.0 * limit } else { limit };
+            let tolerance = (range * 0.505 / 127.0).max(1e-40);
             assert!(
                 inputs.iter().zip(results).all(|(input, result)| (input - result).abs() <= tolerance),
                 "{limit}"

@@ -152,7 +152,7 @@ impl fmt::Display for Difference {
         let path = &self.path;
         match self.change {
             Change::Edited(Some((line, column))) => {
-                write!(f, "{path} changed at line {line}, column {column}")
+                write!(f, "{path} changed in the sentence at line {line}, column {column}")
             }
             Change::Edited(None) | Change::Setting => write!(f, "{path} changed"),
             Change::Added => write!(f, "{path} was added"),

@@ -24,7 +24,7 @@ const SIBLINGS: usize = 32;
 ///     Fingerprint::new(&CacheKeys::new("", "m", &request, Rules::Local), "m", &request, Rules::Local)
 /// });
 /// let difference = second.difference(&first).map(|it| it.to_string());
-/// assert_eq!(difference.as_deref(), Some("system.0 changed at line 2, column 1"));
+/// assert_eq!(difference.as_deref(), Some("system.0 changed in the sentence at line 2, column 1"));
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Fingerprint {

@@ -77,7 +77,7 @@ fn a_change_is_named_with_its_place_and_what_followed_it() {
         (
             clock("9:00"),
             clock("9:01"),
-            "3200 system.0 changed at line 2, column 1, which loses the system tier and the messages.".into(),
+            "3200 system.0 changed in the sentence at line 2, column 1, which loses the system tier and the messages.".into(),
         ),
         (tools(&["a", "b"]), tools(&["b", "a"]), format!("5700 tools.0 was moved, {all}")),
         (json!({}), tools(&["a"]), format!("3200 tools.0 was added, {all}")),

@@ -442,8 +442,10 @@ fn old_spellings_are_made_current() {
 
 #[test]
 fn a_local_model_takes_what_claude_code_sends_and_reports_what_it_ignores() {
-    let context =
-        betas("claude-code-20250219, context-management-2025-06-27,thinking-display-updates-2026-08-18");
+    let context = betas(
+        "claude-code-20250219, context-management-2025-06-27,thinking-display-updates-2026-08-18,\
+         mid-conversation-output-config-2026-07-01",
+    );
     let schema = json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object",
         "properties": {"-A": {"type": "string", "maxLength": 524_288, "pattern": r"^[\s\S]{0,300}$", "format": "uri"}},

@@ -26,6 +26,8 @@ pub const MAX_CONNECTIONS: usize = 10_000;
 const MAX_REFUSING: usize = 128;
 /// How long one of those has to send its request and read the answer.
 const REFUSING_TIMEOUT: Duration = Duration::from_secs(2);
+/// The most that a connection buffers in either direction, and so the limit of a request's headers.
+const MAX_BUFFER: usize = 64 << 10;
 /// This also ends idle connections, so it outlasts the 90 seconds for which client pools keep one.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a caller may leave a full socket unread. Its request holds a place on a model meanwhile.
@@ -99,6 +101,7 @@ async fn converse(socket: TcpStream, router: Router, closing: CancellationToken,
         http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIMEOUT)
+            .max_buf_size(MAX_BUFFER)
             .keep_alive(keep_alive)
             .serve_connection(socket, TowerToHyperService::new(router))
     );

@@ -306,10 +306,10 @@ async fn a_batch_leaves_half_of_its_keys_limit_and_ends_with_its_key() {
     assert_eq!(interactive.header("anthropic-ratelimit-requests-remaining"), Some("1"));
 
     keys.revoke(&key).await.unwrap();
-    assert_eq!(
-        kinds(&rig.http.with("x-api-key", &colleague), &path).await,
-        ["succeeded", "succeeded", "canceled"]
-    );
+    // The last two items race for what the limit has left.
+    let mut kinds = kinds(&rig.http.with("x-api-key", &colleague), &path).await;
+    kinds.sort_by_key(Value::to_string);
+    assert_eq!(kinds, ["canceled", "succeeded", "succeeded"]);
 }
 
 #[tokio::test]

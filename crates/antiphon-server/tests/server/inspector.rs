@@ -46,7 +46,9 @@ async fn a_clock_in_the_system_prompt_is_named_and_priced_without_its_text() {
     assert_eq!(column(&requests, "/misses/0/label"), json!([null, null, "System prompt changed"]));
 
     let (before, miss) = (&requests[1]["tokens"], &requests[2]["misses"][0]);
-    assert!(miss["what"].as_str().unwrap().starts_with("system.0 changed at line 2, column 1"));
+    assert!(
+        miss["what"].as_str().unwrap().starts_with("system.0 changed in the sentence at line 2, column 1")
+    );
     let cached = before["read"].as_f64().unwrap() + before["written"].as_f64().unwrap();
     let tokens = miss["tokens"].as_f64().unwrap();
     assert!((tokens - cached).abs() < 10.0, "{tokens} of {cached}");

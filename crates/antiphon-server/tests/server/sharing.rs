@@ -22,7 +22,7 @@ async fn statuses(sites: &[&Site], secret: &str) -> Vec<u16> {
 }
 
 async fn is_cut_off(site: &Site) -> bool {
-    site.holding("operator").get("/metrics").await.text().await.contains("antiphon_redis_down 1")
+    site.holding("operator").get("/metrics").await.text().await.contains("\nantiphon_redis_down 1\n")
 }
 
 #[tokio::test]

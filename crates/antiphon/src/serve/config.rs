@@ -44,8 +44,10 @@ pub struct Config {
     #[serde(deserialize_with = "entries")]
     pub anthropic: Vec<Anthropic>,
     #[arg(skip)]
+    #[serde(deserialize_with = "entries")]
     pub bedrock: Vec<Bedrock>,
     #[arg(skip)]
+    #[serde(deserialize_with = "entries")]
     pub vertex: Vec<Vertex>,
     /// For each name, the model that answers and then its fallbacks.
     #[arg(skip)]

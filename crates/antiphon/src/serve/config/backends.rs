@@ -122,17 +122,34 @@ impl From<String> for Anthropic {
     }
 }
 
+impl From<String> for Bedrock {
+    fn from(region: String) -> Self {
+        Self { region, ..Self::default() }
+    }
+}
+
+impl TryFrom<String> for Vertex {
+    type Error = &'static str;
+
+    fn try_from(_: String) -> Result<Self, Self::Error> {
+        Err("expected a table with `region` and `project`")
+    }
+}
+
+/// A backend as a string or a table gives it.
+pub trait Entry: TryFrom<String, Error: fmt::Display> + DeserializeOwned {}
+
+impl<T: TryFrom<String, Error: fmt::Display> + DeserializeOwned> Entry for T {}
+
 /// Reads the backends of one kind. Unlike an untagged enum, this keeps the line and the cause of a fault.
-pub fn entries<'de, D: Deserializer<'de>, T: From<String> + DeserializeOwned>(
-    from: D,
-) -> Result<Vec<T>, D::Error> {
+pub fn entries<'de, D: Deserializer<'de>, T: Entry>(from: D) -> Result<Vec<T>, D::Error> {
     struct Entries<T>(PhantomData<T>);
 
     #[derive(Deserialize)]
-    #[serde(transparent)]
-    struct Nested<T: From<String> + DeserializeOwned>(#[serde(deserialize_with = "entries")] Vec<T>);
+    #[serde(transparent, bound = "")]
+    struct Nested<T: Entry>(#[serde(deserialize_with = "entries")] Vec<T>);
 
-    impl<'de, T: From<String> + DeserializeOwned> Visitor<'de> for Entries<T> {
+    impl<'de, T: Entry> Visitor<'de> for Entries<T> {
         type Value = Vec<T>;
 
         fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -140,7 +157,7 @@ pub fn entries<'de, D: Deserializer<'de>, T: From<String> + DeserializeOwned>(
         }
 
         fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
-            Ok(vec![text.to_owned().into()])
+            T::try_from(text.to_owned()).map(|entry| vec![entry]).map_err(E::custom)
         }
 
         fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Vec<T>, A::Error> {

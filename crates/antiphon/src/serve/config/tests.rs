@@ -79,6 +79,8 @@ fn a_backend_is_a_string_or_a_table_alone_or_in_an_array() {
         assert_eq!(file(keys), flags("--openai a"), "{keys}");
     }
     assert_eq!(file("model = ['a', { spec = 'b' }]"), flags("--model a --model b"));
+    assert_eq!(file("bedrock = 'a'"), file("[serve.bedrock]\nregion = 'a'"));
+    assert_eq!(file("[serve.vertex]\nregion = 'a'\nproject = 'b'").vertex.len(), 1);
 }
 
 #[test]
