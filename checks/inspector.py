@@ -75,7 +75,13 @@ def find_the_clock(browser: Browser, model: Server, front: Server) -> None:
     assert len(browser.texts("#conversations article")) == 1, "the clock split the conversation"
     finding, lesser = browser.texts("#causes article")
     assert "Put a cache_control marker on tools.0" in lesser, lesser
-    for part in ("System prompt changed", "changed in the sentence at line 3, column 1", "system tier", "$0.0", "in 2 requests"):
+    for part in (
+        "System prompt changed",
+        "changed in the sentence at line 3, column 1",
+        "system tier",
+        "$0.0",
+        "in 2 requests",
+    ):
         assert part in finding, f"{part!r} is not in {finding!r}"
 
     number = finding.rpartition("Show request ")[2]
