@@ -1,4 +1,4 @@
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-trixie AS build
 RUN apt-get update && apt-get install -y --no-install-recommends cmake libclang-dev
 WORKDIR /src
 COPY . .
@@ -8,7 +8,7 @@ ARG CPU
 RUN case "$(uname -m)" in x86_64) default=x86-64-v3 ;; *) default= ;; esac; cpu=${CPU:-$default}; \
     RUSTFLAGS="${cpu:+-C target-cpu=$cpu}" cargo build --release --locked --bin antiphon
 
-FROM debian:bookworm-slim
+FROM debian:trixie-slim
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates libgomp1 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --home-dir /data antiphon \
