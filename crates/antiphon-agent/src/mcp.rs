@@ -151,7 +151,7 @@ async fn tail(mut stderr: ChildStderr) -> String {
     while stderr.read_buf(&mut kept).await.is_ok_and(|bytes| bytes > 0) {
         kept.drain(..kept.len().saturating_sub(LAST_WORDS.1));
     }
-    String::from_utf8_lossy(&kept).into_owned()
+    String::from_utf8_lossy_owned(kept)
 }
 
 /// MCP allows characters in a name that the API does not.

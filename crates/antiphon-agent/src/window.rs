@@ -34,8 +34,7 @@ impl Window {
         let model = &settings.model;
         let impatient = model.client().clone().timeout(LOOKUP_TIMEOUT);
         let info = impatient.model(model.id()).info().await.ok();
-        let (window, max_tokens) =
-            info.map(|info| (info.max_input_tokens, info.max_tokens)).unwrap_or_default();
+        let (window, max_tokens) = info.map_or_default(|info| (info.max_input_tokens, info.max_tokens));
         let known = model.facts().map(|facts| facts.context_window);
         let default_max_tokens = max_tokens.unwrap_or(u64::MAX).min(Model::DEFAULT_MAX_TOKENS);
         Self {

@@ -155,6 +155,11 @@ impl Engine {
         Ok(Generation(outputs))
     }
 
+    /// Whether a panic has ended the engine's thread, so that every request fails from now on.
+    pub fn has_crashed(&self) -> bool {
+        self.worker.has_crashed()
+    }
+
     /// Ends all replies, and blocks until the marked prefixes are on disk. Dropping the engine does too.
     pub fn shutdown(&self) {
         self.worker.stop();

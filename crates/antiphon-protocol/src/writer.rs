@@ -187,8 +187,7 @@ impl EventWriter {
         if text.is_empty() {
             return None;
         }
-        let mut held =
-            self.held.take().filter(|(of, _)| *of == kind).map(|(_, held)| held).unwrap_or_default();
+        let mut held = self.held.take().filter(|(of, _)| *of == kind).map_or_default(|(_, held)| held);
         if self.open == Some(kind) {
             return Some(text);
         }

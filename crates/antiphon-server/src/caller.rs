@@ -68,7 +68,7 @@ impl Caller {
     /// For what shows the traffic of every workspace.
     pub fn require_admin(&self) -> Result<(), ApiError> {
         let message = "This needs an admin key. `antiphon keys create NAME --admin` makes one.";
-        if self.0.grant.admin { Ok(()) } else { Err(ApiError::new(ErrorKind::Permission, message)) }
+        self.0.grant.admin.ok_or_else(|| ApiError::new(ErrorKind::Permission, message))
     }
 }
 

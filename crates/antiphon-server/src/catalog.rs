@@ -197,6 +197,10 @@ impl Catalog {
         }
     }
 
+    pub(crate) fn has_crashed(&self) -> bool {
+        self.sources.iter().filter_map(Source::stock).any(|stock| stock.backend.has_crashed())
+    }
+
     /// Blocks while each backend saves what should outlive the process.
     pub(crate) fn shutdown(&self) {
         self.sources.iter().filter_map(Source::stock).for_each(|stock| stock.backend.shutdown());

@@ -20,7 +20,7 @@ pub(crate) struct Outline {
 
 impl Outline {
     pub fn read(body: &Bytes) -> Result<Self, ApiError> {
-        let json = body.slice_ref(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+        let json = body.slice_ref(body.trim_prefix("\u{feff}".as_bytes()));
         // The full parser has the API's words for each fault, but it lets a second `model` through. That
         // could show a key's rules one model and an upstream another.
         Self::skim(&json).map_err(|fault| {

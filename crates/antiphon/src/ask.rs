@@ -89,7 +89,7 @@ fn usage_line(message: &Message, cost: Option<f64>) -> String {
         0 => String::new(),
         tokens => format!(" ({tokens} from cache)"),
     };
-    let cost = cost.map(|dollars| format!(", ${dollars:.6}")).unwrap_or_default();
+    let cost = cost.map_or_default(|dollars| format!(", ${dollars:.6}"));
     format!(
         "{}: {} tokens in{cached}, {} out{cost}",
         message.model,

@@ -65,7 +65,7 @@ fn check(args: &Args, report: &mut Vec<String>) -> anyhow::Result<ExitCode> {
     let request = match verdict {
         Ok(request) => request,
         Err(error) => {
-            let code = error.error_code().map(|code| format!(" ({code})")).unwrap_or_default();
+            let code = error.error_code().map_or_default(|code| format!(" ({code})"));
             report.push(format!("refused: {} {}{code}: {error}", error.status(), error.kind));
             report.append(&mut notes);
             return Ok(ExitCode::FAILURE);
@@ -143,7 +143,7 @@ fn forecast(request: &Request, previous: Option<&Request>, table: &ModelTable, r
         let outcome = Earlier { usage: &earlier_usage, age: Duration::ZERO, answered: true };
         print.compare(&earlier, Relation::Predecessor).misses(outcome, &usage)
     });
-    let cost = model.map(|model| format!("; about ${:.4}", model.prices.cost(&usage))).unwrap_or_default();
+    let cost = model.map_or_default(|model| format!("; about ${:.4}", model.prices.cost(&usage)));
     report.push(format!("prompt: {}{cost}", split(&plan, &usage)));
     if let Some(model) = model.filter(|model| usage.prompt_tokens() > model.context_window) {
         report.push(format!("warning: the prompt may not fit the window of {} tokens", model.context_window));
@@ -158,7 +158,7 @@ fn forecast(request: &Request, previous: Option<&Request>, table: &ModelTable, r
 }
 
 fn split(plan: &CachePlan, usage: &Usage) -> String {
-    let up_to = plan.read.as_ref().map(|read| format!(" (up to {})", read.position)).unwrap_or_default();
+    let up_to = plan.read.as_ref().map_or_default(|read| format!(" (up to {})", read.position));
     let (total, read, written) = (usage.prompt_tokens(), usage.cache_read(), usage.cache_written());
     format!("about {total} tokens: {read} read{up_to}, {written} written, {} uncached", usage.input_tokens)
 }

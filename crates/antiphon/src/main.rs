@@ -121,7 +121,7 @@ mod tests {
     fn every_command_has_examples_and_they_parse() {
         let root = Command::command();
         for command in root.get_subcommands().filter(|it| !it.is_hide_set()).chain([&root]) {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let help = command.get_after_help().map_or_default(ToString::to_string);
             let examples = help.lines().skip_while(|line| *line != "Examples:").skip(1);
             let examples: Vec<_> = examples.take_while(|line| !line.is_empty()).collect();
             assert!(!examples.is_empty(), "{} has no examples", command.get_name());

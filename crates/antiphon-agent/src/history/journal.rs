@@ -61,7 +61,7 @@ impl Journal {
 
 /// The steps, and how many bytes they take. A last line that a crash cut short is left out.
 fn parse(bytes: &[u8]) -> Result<(Vec<Step>, usize), String> {
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let json = bytes.trim_prefix("\u{feff}".as_bytes());
     let (mut steps, mut length) = (Vec::new(), bytes.len() - json.len());
     for (number, line) in (1..).zip(json.split_inclusive(|byte| *byte == b'\n')) {
         if !line.trim_ascii().is_empty() {

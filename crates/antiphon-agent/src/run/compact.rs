@@ -116,7 +116,7 @@ fn transcript(turns: &[Turn], tokens: u64) -> String {
                 Block::ToolUse(call) => format!("call: {} {}", call.name, call.input),
                 Block::ToolResult(result) => {
                     let label = if result.is_error == Some(true) { "error" } else { "result" };
-                    format!("{label}: {}", result.content.as_ref().map(|it| it.text()).unwrap_or_default())
+                    format!("{label}: {}", result.content.as_ref().map_or_default(|it| it.text()))
                 }
                 Block::Thinking(_) | Block::RedactedThinking(_) => continue,
                 other => format!("{}: [{}]", turn.role, other.tag()),

@@ -69,7 +69,7 @@ async fn a_stream_cut_at_any_byte_is_an_error_that_can_be_retried() {
     for end in 0..stream.len() {
         let error = fold(&stream.as_bytes()[..end]).await.unwrap_err();
         assert_eq!((error.kind(), error.is_retryable()), (ErrorKind::Connection, true), "cut at {end}");
-        let text = error.partial().map(Message::text).unwrap_or_default();
+        let text = error.partial().map_or_default(Message::text);
         assert_eq!(text, if end >= text_arrived { "é猫🦀" } else { "" }, "cut at {end}");
     }
 }

@@ -92,7 +92,7 @@ async fn recorded_batches_and_files_are_asked_for_alike_and_read_without_loss() 
 
 /// The events in Bedrock's frames, found without reading the framing.
 fn wrapped_events(frames: &str) -> Vec<Value> {
-    let text = String::from_utf8_lossy(&BASE64_STANDARD.decode(frames).unwrap()).into_owned();
+    let text = String::from_utf8_lossy_owned(BASE64_STANDARD.decode(frames).unwrap());
     let encoded = text.split("{\"bytes\":\"").skip(1).map(|rest| rest.split('"').next().unwrap());
     encoded.map(|it| serde_json::from_slice(&BASE64_STANDARD.decode(it).unwrap()).unwrap()).collect()
 }

@@ -175,7 +175,7 @@ impl Grammars {
         const PATH: &str = "output_config.format.schema";
         let compile = |schema: Option<&Schema>| {
             let (mut lark, family) = (Lark::new(&self.tokenizer), self.family);
-            let json = schema.map(|schema| lark.json(&schema.root, schema)).unwrap_or_default();
+            let json = schema.map_or_default(|schema| lark.json(&schema.root, schema));
             let mut options = vec![format!("{} {json}", lark.syntax(opening))];
             if may_call {
                 // A call without a marker is JSON too, so only its herald tells it from the answer.

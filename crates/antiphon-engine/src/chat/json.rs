@@ -25,7 +25,7 @@ fn write(value: &impl Serialize, formatter: impl Formatter) -> String {
     let mut bytes = Vec::new();
     // Only keys that are not strings can fail, and neither JSON values nor requests have any.
     _ = value.serialize(&mut Serializer::with_formatter(&mut bytes, formatter));
-    String::from_utf8_lossy(&bytes).into_owned()
+    String::from_utf8_lossy_owned(bytes)
 }
 
 struct Separators<'a> {

@@ -32,7 +32,7 @@ pub(super) fn remove(mut marked: &str) -> (String, Vec<(usize, usize)>) {
             text.push_str(before);
             places.extend(number.map(|place| (place as usize, text.len())));
         } else {
-            text.push_str(note.strip_suffix(HIDDEN).unwrap_or(note));
+            text.push_str(note.trim_suffix(HIDDEN));
             text.extend(number.and_then(char::from_u32));
         }
         marked = after;

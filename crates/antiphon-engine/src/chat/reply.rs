@@ -254,7 +254,7 @@ impl Reader for Reply {
 
     fn forced(&mut self) -> Vec<Token> {
         match self.queue.is_empty() {
-            true => self.grammar().map(Grammar::forced).unwrap_or_default(),
+            true => self.grammar().map_or_default(Grammar::forced),
             false => self.queue.iter().copied().collect(),
         }
     }

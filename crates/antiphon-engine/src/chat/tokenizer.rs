@@ -114,8 +114,8 @@ impl Tokenizer {
 
     /// The spelling of the tokens that begin and end a sequence, which templates may write.
     pub fn bos_and_eos(&self) -> [String; 2] {
-        let spelling = |token| String::from_utf8_lossy(&self.vocab.entry(token).bytes).into_owned();
-        [self.vocab.bos(), self.vocab.eos()].map(|token| token.map(spelling).unwrap_or_default())
+        let spelling = |token| String::from_utf8_lossy_owned(self.vocab.entry(token).bytes);
+        [self.vocab.bos(), self.vocab.eos()].map(|token| token.map_or_default(spelling))
     }
 
     pub fn size(&self) -> Token {

@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use antiphon_protocol::{ErrorKind, Piece, Turn};
 
 use super::*;
@@ -34,7 +36,7 @@ fn a_full_queue_is_overloaded_until_a_place_is_free() {
     assert_eq!(ask(&engine, 1).err().map(|error| error.kind), Some(ErrorKind::Overloaded));
     drop(places);
     for _ in 0..3 {
-        assert!(matches!(ask(&engine, 1).unwrap().last(), Some(Output::Finished { output_tokens: 1, .. })));
+        assert_matches!(ask(&engine, 1).unwrap().last(), Some(Output::Finished { output_tokens: 1, .. }));
     }
 }
 

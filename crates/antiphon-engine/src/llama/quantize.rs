@@ -63,6 +63,6 @@ impl Quantisation {
             params.max_buf_size = BUFFER_BYTES;
             sys::llama_model_quantize(from.as_ptr(), to.as_ptr(), &params)
         };
-        if status == 0 { Ok(()) } else { Err(failure(format_args!("cannot quantise to {}", self.name))) }
+        (status == 0).ok_or_else(|| failure(format_args!("cannot quantise to {}", self.name)))
     }
 }

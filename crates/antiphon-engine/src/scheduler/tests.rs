@@ -48,7 +48,7 @@ fn uncached(ask: &Ask, window: usize) -> (Vec<Token>, StopReason) {
 /// A new prompt, or one that goes on from an earlier exchange, whole or cut anywhere.
 fn random_ask(rng: &mut fastrand::Rng, history: &[(&str, Vec<Token>)], window: usize) -> Ask {
     let mut prompt =
-        rng.choice(history).filter(|_| rng.u8(..5) > 0).map(|(_, tokens)| tokens.clone()).unwrap_or_default();
+        rng.choice(history).filter(|_| rng.u8(..5) > 0).map_or_default(|(_, tokens)| tokens.clone());
     if rng.bool() {
         prompt.truncate(rng.usize(..=prompt.len()));
     }

@@ -37,6 +37,11 @@ impl Worker {
         self.inbox.send(Some(job)).is_ok()
     }
 
+    /// Whether the thread has ended without being asked to.
+    pub fn has_crashed(&self) -> bool {
+        self.thread.try_lock().is_ok_and(|thread| thread.as_ref().is_some_and(JoinHandle::is_finished))
+    }
+
     /// Blocks until the thread has saved what it should and ended.
     pub fn stop(&self) {
         _ = self.inbox.send(None);

@@ -82,7 +82,7 @@ impl Archive {
 
     /// The fewest segments that extend the first `len` of `tokens` as far as possible.
     pub fn chain(&self, workspace: Workspace, tokens: &[Token], mut len: usize, level: Level) -> Vec<Link> {
-        let matches = self.trees.get(&workspace).map(|tree| tree.matches(tokens)).unwrap_or_default();
+        let matches = self.trees.get(&workspace).map_or_default(|tree| tree.matches(tokens));
         let mut links: Vec<_> = (matches.into_iter())
             .map(|(id, common)| (id, common, &self.segments[&id]))
             .filter(|(_, _, segment)| level == Level::Any || matches!(segment.place, Place::Disk(_)))

@@ -84,9 +84,7 @@ impl Fingerprint {
                 (Some(before), Some(after)) if change != Change::Moved => {
                     Excerpt::new(narrow(&before, &after, &mut path).map(Value::to_string))
                 }
-                sides => Excerpt::new(
-                    <[_; 2]>::from(sides).map(|it| it.map(|it| it.to_string()).unwrap_or_default()),
-                ),
+                sides => Excerpt::new(<[_; 2]>::from(sides).map(|it| it.map_or_default(|it| it.to_string()))),
             }
         });
         Some(Difference { tier: part.tier, path, excerpt, change })

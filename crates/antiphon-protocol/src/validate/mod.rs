@@ -117,7 +117,7 @@ impl Body {
             let message = format!("The request body holds more than {MAX_JSON_VALUES} JSON values.");
             return Err(ApiError::invalid(message).with_code("request_json_values_limit_exceeded"));
         }
-        let json = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
+        let json = serde_json::from_slice(bytes.trim_prefix("\u{feff}".as_bytes()));
         let json =
             json.map_err(|error| ApiError::invalid(format!("The request body is not valid JSON: {error}")))?;
         let got = match json {
@@ -220,7 +220,7 @@ fn respell(body: &mut JsonObject, context: &Context) -> Verdict {
 
 /// A 400 with `message`, unless the condition holds.
 fn ensure(holds: bool, message: impl fmt::Display) -> Verdict {
-    if holds { Ok(()) } else { Err(ApiError::invalid(message.to_string())) }
+    holds.ok_or_else(|| ApiError::invalid(message.to_string()))
 }
 
 /// The caller's text as a message or log line may hold it: short, and without control characters.

@@ -125,7 +125,7 @@ impl Walker<'_> {
     fn value(&mut self, value: &Value, shape: &Shape, path: &Path) -> Verdict {
         let text = || value.as_str().ok_or_else(|| path.should_be("a valid string"));
         let object = || value.as_object().ok_or_else(|| path.should_be("an object"));
-        let expect = |holds: bool, what: &str| if holds { Ok(()) } else { Err(path.should_be(what)) };
+        let expect = |holds: bool, what: &str| holds.ok_or_else(|| path.should_be(what));
         match *shape {
             Shape::Any => Ok(()),
             Shape::Bool => expect(value.is_boolean(), "a valid boolean"),

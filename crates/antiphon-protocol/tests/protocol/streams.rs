@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use antiphon_protocol::signature::{self, Signature};
 use antiphon_protocol::{
     Accumulator, ApiError, Block, Event, EventWriter, Message, Piece, StopReason, StreamError,
@@ -74,7 +76,7 @@ fn a_cut_or_failed_stream_is_an_error_and_leaves_the_partial_message() {
         (outcome, accumulator.into_partial().unwrap().text()),
         (Err(StreamError::Api(error)), "Hel".into())
     );
-    assert!(matches!(fold(&events[1..]).1, Err(StreamError::Malformed(_))));
+    assert_matches!(fold(&events[1..]).1, Err(StreamError::Malformed(_)));
 }
 
 #[test]

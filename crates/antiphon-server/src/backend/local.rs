@@ -32,6 +32,10 @@ impl Backend for Local {
         Ok(Box::new(LocalPrompt { rendered: self.engine.render(request)?, engine: Arc::clone(&self.engine) }))
     }
 
+    fn has_crashed(&self) -> bool {
+        self.engine.has_crashed()
+    }
+
     fn shutdown(&self) {
         self.engine.shutdown();
     }

@@ -52,6 +52,11 @@ pub trait Backend: Send + Sync + 'static {
         ready(Ok(()))
     }
 
+    /// Whether only a restart of the process would mend it. `/health` then fails.
+    fn has_crashed(&self) -> bool {
+        false
+    }
+
     /// Adds routes or layers of the backend's own. They sit behind the server's guards. It is called
     /// only for a backend that has the server to itself.
     fn extend(&self, api: Router) -> Router {

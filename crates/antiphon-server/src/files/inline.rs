@@ -151,7 +151,7 @@ struct Node<'a> {
 
 /// In the order in which they stand. The input of a tool is the caller's own JSON, and is not looked into.
 fn references(body: &[u8]) -> Result<Vec<Reference>, ApiError> {
-    let request = serde_json::from_slice::<Request>(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+    let request = serde_json::from_slice::<Request>(body.trim_prefix("\u{feff}".as_bytes()));
     let mut search = Search { body, found: Vec::new() };
     for (index, turn) in request.iter().flat_map(|request| &request.messages).enumerate() {
         search.blocks(Some(turn.content), &format_args!("messages.{index}"), 1)?;

@@ -57,7 +57,7 @@ pub(crate) enum Via<'a> {
 impl<B: Backend> From<B> for Source {
     fn from(backend: B) -> Self {
         let stock = Stock::of(backend);
-        let name = stock.models.first().map(|model| model.id().to_owned()).unwrap_or_default();
+        let name = stock.models.first().map_or_default(|model| model.id().to_owned());
         Self::new(Kind::Backend(watch::channel(Some(stock)).1), name)
     }
 }
@@ -165,7 +165,7 @@ pub(crate) fn name_of(url: &str) -> String {
     let bare = |url: reqwest::Url| {
         format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/'))
     };
-    url.parse().map(bare).unwrap_or_default()
+    url.parse().map_or_default(bare)
 }
 
 async fn keep_watch<B: Backend, F: Future<Output = Result<B, ApiError>>>(

@@ -1,6 +1,5 @@
 //! Turns an upstream's answer into the caller's response, or into a failure that another may mend.
 
-use std::convert::Infallible;
 use std::error::Error;
 use std::sync::Arc;
 
@@ -90,10 +89,7 @@ fn blame(status: StatusCode, account: Account) -> Blame {
 
 pub(super) fn outage(error: antiphon_client::Error) -> ApiError {
     let root = std::iter::successors(error.source(), |cause| (*cause).source()).last();
-    let fault = down(&format!(
-        "The upstream failed: {error}{}",
-        root.map(|it| format!(": {it}")).unwrap_or_default()
-    ));
+    let fault = down(&format!("The upstream failed: {error}{}", root.map_or_default(|it| format!(": {it}"))));
     let is_timeout = error.kind() == antiphon_client::ErrorKind::Timeout;
     ApiError { kind: if is_timeout { ErrorKind::Timeout } else { ErrorKind::Api }, ..fault }
 }
@@ -129,10 +125,7 @@ impl Flow {
                 Err(error) => Some((flow.fail(error), None)),
             }
         });
-        Ok((
-            Body::from_stream(stream::iter([Bytes::from(opening)]).chain(rest).map(Ok::<Bytes, Infallible>)),
-            None,
-        ))
+        Ok((Body::from_stream(stream::iter([Bytes::from(opening)]).chain(rest).map(Ok::<Bytes, !>)), None))
     }
 
     /// The next events, or `None` at the end of a stream that has ended as it should.

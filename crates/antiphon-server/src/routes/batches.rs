@@ -44,7 +44,7 @@ impl FromRequestParts<Arc<Server>> for Call {
         let first = |name| Some(parts.headers.get(name)?.to_str().ok()?.split(',').next()?.trim());
         let scheme = first("x-forwarded-proto").unwrap_or("http");
         let host = first("x-forwarded-host").or_else(|| first("host"));
-        let origin = host.map(|host| format!("{scheme}://{host}")).unwrap_or_default();
+        let origin = host.map_or_default(|host| format!("{scheme}://{host}"));
         let prefix = first("x-forwarded-prefix").unwrap_or_default().trim_end_matches('/');
         Ok(Self { server: server.clone(), caller, url: format!("{origin}{prefix}{PATH}") })
     }

@@ -16,7 +16,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde_json::json;
+use serde_json::{Value, json};
 use tower_http::decompression::RequestDecompressionLayer;
 
 use crate::dialect::Dialect;
@@ -48,12 +48,20 @@ pub(crate) fn router(server: Arc<Server>) -> Router {
         .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
         .layer(from_fn_with_state(server.clone(), guard))
         // Added after the guard, so that a load balancer needs no key.
-        .route(HEALTH_PATH, get(async || Json(json!({"status": "ok"}))))
+        .route(HEALTH_PATH, get(health).with_state(server.clone()))
         .merge(inspector::routes::page(&server))
         .method_not_allowed_fallback(async |method: Method| {
             Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("Method {method} is not allowed here"))
         })
         .layer(from_fn_with_state(server, observe))
+}
+
+/// An upstream that is down is no reason to restart this server, so it does not count.
+async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, Refusal> {
+    if server.catalog.has_crashed() {
+        return Err(ApiError::internal("A model has crashed. Restart the server.").into());
+    }
+    Ok(Json(json!({"status": "ok"})))
 }
 
 /// Gives a request its id and its record, a refusal its envelope, and any answer its rate-limit headers.

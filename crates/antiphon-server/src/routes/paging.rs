@@ -18,7 +18,7 @@ pub(super) struct Id(pub String);
 impl Listing {
     /// The values of `name`, which an array may spell `name[]`.
     pub fn values(&self, name: &str) -> impl Iterator<Item = &str> {
-        let named = self.0.iter().filter(move |(key, _)| key.strip_suffix("[]").unwrap_or(key) == name);
+        let named = self.0.iter().filter(move |(key, _)| key.trim_suffix("[]") == name);
         named.map(|(_, value)| value.as_str()).filter(|value| !value.is_empty())
     }
 

@@ -3,14 +3,15 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use antiphon_protocol::Piece;
-use antiphon_server::backend::Step;
+use antiphon_protocol::{ApiError, Piece, Request};
+use antiphon_server::backend::{Backend, Prompt, Step};
+use antiphon_server::{Model, Server};
 use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::fake::{MODEL, Rig};
-use crate::http::{ask, logged, outline, skip};
+use crate::http::{Http, ask, logged, outline, skip};
 
 #[tokio::test]
 async fn a_waiting_stream_starts_at_once_and_pings() {
@@ -21,6 +22,27 @@ async fn a_waiting_stream_starts_at_once_and_pings() {
         skip(3).await;
         assert_eq!(response.event().await, Some(json!({"type": "ping"})));
     }
+}
+
+#[tokio::test]
+async fn a_crashed_backend_fails_the_health_check() {
+    struct Crashed;
+
+    impl Backend for Crashed {
+        fn models(&self) -> Vec<Model> {
+            Vec::new()
+        }
+
+        fn prepare(&self, _: &Request, _: &Model) -> Result<Box<dyn Prompt>, ApiError> {
+            Err(ApiError::internal("crashed"))
+        }
+
+        fn has_crashed(&self) -> bool {
+            true
+        }
+    }
+    let health = Http::serve(Server::new(Crashed)).await.get("/health").await;
+    assert_eq!(health.refused(500, "api_error").await, "A model has crashed. Restart the server.");
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! Servers that share keys and limits through a real Redis, and what they do without it.
 #![cfg(unix)]
 
+use std::assert_matches;
 use std::process::Command;
 
 use antiphon_server::{Grant, StoreError};
@@ -49,7 +50,7 @@ async fn while_redis_is_down_each_server_goes_on_from_what_it_knew() {
     assert_eq!(statuses(&[&a, &a, &a, &b, &b], &secret).await, [200, 200, 429, 200, 429]);
     assert_eq!(statuses(&[&a], "wrong").await, [401]);
     assert!(is_cut_off(&a).await);
-    assert!(matches!(a.keys.create(Grant::default()).await, Err(StoreError::Redis(_))));
+    assert_matches!(a.keys.create(Grant::default()).await, Err(StoreError::Redis(_)));
 
     let restarted = Site::start(b.stop().await, Some(&redis.url), |server| server).await;
     assert_eq!(statuses(&[&restarted], &secret).await, [200]);
@@ -66,7 +67,7 @@ async fn a_redis_that_comes_back_empty_is_refilled_and_no_revoked_key_returns() 
     let (key, revoked) = a.keys.create(Grant::default()).await.unwrap();
     assert_eq!(statuses(&[&b], &revoked).await, [200]);
     redis.kill();
-    assert!(matches!(a.keys.revoke(&key).await, Err(StoreError::Redis(_))));
+    assert_matches!(a.keys.revoke(&key).await, Err(StoreError::Redis(_)));
     becomes(&a.holding(&revoked), 401).await;
     assert_eq!(statuses(&[&b], &revoked).await, [200]);
 

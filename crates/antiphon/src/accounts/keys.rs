@@ -193,6 +193,6 @@ fn name(text: &str) -> Result<String, &'static str> {
 
 fn pattern(text: &str) -> Result<String, &'static str> {
     let pattern = name(text)?;
-    let start = pattern.strip_suffix('*').unwrap_or(&pattern);
+    let start = pattern.trim_suffix('*');
     if start.contains('*') { Err("a * may only stand at the end") } else { Ok(pattern) }
 }

@@ -57,7 +57,7 @@ impl Folder {
 
     /// Relative to the folder, if it is inside.
     pub fn shorten<'a>(&self, path: &'a Path) -> &'a Path {
-        path.strip_prefix(&self.root).unwrap_or(path)
+        path.trim_prefix(&self.root)
     }
 }
 

@@ -96,7 +96,7 @@ async fn resume(
 ) -> anyhow::Result<Vec<Batch>> {
     let mut known = Vec::new();
     for id in &state.batches {
-        let place = state.path().map(|path| path.display().to_string()).unwrap_or_default();
+        let place = state.path().map_or_default(|path| path.display().to_string());
         let advice =
             || format!("cannot resume {id}: name its server and key, or delete {place} to start anew");
         known.push(batches.get(id).await.with_context(advice)?);

@@ -35,7 +35,7 @@ pub(super) fn restate(name: &str, message: &str, otherwise: ErrorKind) -> ApiErr
         "modelnotready" | "serviceunavailable" => ErrorKind::Overloaded,
         _ => otherwise,
     };
-    let message = message.strip_prefix(RELAYED).unwrap_or(message);
+    let message = message.trim_prefix(RELAYED);
     // Clients start compacting when they read these words.
     let lead = if message.starts_with("Input is too long") { "prompt is too long: " } else { "" };
     ApiError::new(kind, format!("{lead}{message}"))

@@ -1,5 +1,7 @@
 //! What grammars enforce, relax and refuse.
 
+use std::assert_matches;
+
 use fastrand::Rng;
 
 use super::*;
@@ -177,7 +179,7 @@ fn a_long_key_is_not_copied_for_each_schema_under_it() {
     let key = "é".repeat(10_000);
     let schema = json!({"properties": {key: {"anyOf": [{"not": true}]}}});
     let relaxed = Schema::reduce(&schema).relaxed;
-    assert!(matches!(&relaxed[..], [path] if path.len() < 1000 && path.ends_with(".not")));
+    assert_matches!(&relaxed[..], [path] if path.len() < 1000 && path.ends_with(".not"));
 }
 
 #[test]

@@ -59,7 +59,7 @@ struct Failure {
 type Fault = Box<dyn std::error::Error>;
 
 pub(super) fn parse(json: &[u8]) -> Result<Vec<Reply>, ScriptError> {
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    let json = json.trim_prefix("\u{feff}".as_bytes());
     let entries: Vec<Value> = serde_json::from_slice(json)
         .map_err(|error| ScriptError(format!("a script is a JSON array of replies: {error}")))?;
     let entry = |(index, entry)| reply(entry).map_err(|fault| ScriptError(format!("reply {index}: {fault}")));

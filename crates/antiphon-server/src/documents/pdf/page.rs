@@ -107,7 +107,7 @@ impl<'a> Pages<'a> {
             is_whole = operation.operator == LAST;
             self.apply(&operation, &mut canvas)?;
         }
-        if is_whole { Ok(()) } else { Err(Unreadable::Damaged("the content of a page is broken".into())) }
+        is_whole.ok_or_else(|| Unreadable::Damaged("the content of a page is broken".into()))
     }
 
     fn draw_form(&mut self, form: &'a Stream, outer: &Canvas<'a>) -> Result<(), Unreadable> {

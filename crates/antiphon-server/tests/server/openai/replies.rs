@@ -1,7 +1,5 @@
 //! What becomes of the upstream's replies.
 
-use std::convert::Infallible;
-
 use antiphon_protocol::signature;
 use axum::body::Body;
 use tokio::sync::mpsc;
@@ -22,9 +20,8 @@ fn usage(prompt: u64, cached: u64, output: u64) -> Value {
 /// A stream that the test writes as it goes. The channel closes when the server hangs up.
 fn live() -> (mpsc::Sender<String>, Response) {
     let (sender, mut receiver) = mpsc::channel(1);
-    let parts = futures_util::stream::poll_fn(move |task| {
-        receiver.poll_recv(task).map(|it| it.map(Ok::<_, Infallible>))
-    });
+    let parts =
+        futures_util::stream::poll_fn(move |task| receiver.poll_recv(task).map(|it| it.map(Ok::<_, !>)));
     (sender, streaming(Body::from_stream(parts)))
 }
 

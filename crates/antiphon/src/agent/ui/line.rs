@@ -50,7 +50,7 @@ impl Line {
         let first_row = self.0.iter().position(|cell| cell.0 == '\n').unwrap_or(self.0.len());
         if fitting(&self.0[..first_row], columns) < self.0.len() {
             self.0.truncate(fitting(&self.0[..first_row], columns.saturating_sub(1)));
-            self.push("…", self.0.last().map(|cell| cell.1).unwrap_or_default());
+            self.push("…", self.0.last().map_or_default(|cell| cell.1));
         }
         self
     }

@@ -148,7 +148,7 @@ impl Page {
             TagEnd::List(_) => _ = self.lists.pop(),
             TagEnd::Link | TagEnd::Image => {
                 let url = self.links.pop().filter(|url| !self.text.ends_with(url));
-                self.text.push(&url.map(|url| format!(" ({url})")).unwrap_or_default(), dim());
+                self.text.push(&url.map_or_default(|url| format!(" ({url})")), dim());
             }
             TagEnd::TableCell => {
                 if let Some(row) = self.table.last_mut() {

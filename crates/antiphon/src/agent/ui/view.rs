@@ -208,7 +208,7 @@ impl View {
         let id = &result.tool_use_id;
         self.heading(id)?;
         let (call, room) = (self.calls.get(id).map(|(call, _)| call), self.room(id));
-        let text = result.content.as_ref().map(|content| content.text()).unwrap_or_default();
+        let text = result.content.as_ref().map_or_default(|content| content.text());
         let rows = match call.map(|call| (call.name.as_str(), &call.input)) {
             _ if result.is_error == Some(true) => excerpt(&text, plain().dark_red(), room),
             Some(("todo", input)) => {
