@@ -67,7 +67,7 @@ impl Engine {
         })?;
         let chat = Chat::new(Arc::new(Vocabulary::new(Arc::clone(&weights))), &template)?;
 
-        let (memory, gpu_memory) = (llama::machine_memory(), llama::free_gpu_memory());
+        let (memory, gpu_memory) = (llama::machine_memory()?, llama::free_gpu_memory());
         let window = window(&weights, settings, memory, gpu_memory)?;
         // A recurrent state is large and allocated for every sequence, so fewer are parked.
         let parked = if weights.memory() == Memory::Recurrent { 8 } else { 24 };

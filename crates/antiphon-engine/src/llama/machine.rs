@@ -3,6 +3,8 @@
 use std::ffi::CStr;
 
 use super::{prepare, sys};
+use crate::Error;
+use crate::error::Doing;
 
 /// The backends and instruction sets in this build.
 pub(crate) fn build_description() -> String {
@@ -51,8 +53,8 @@ pub(crate) fn switch_kernels(on: bool) -> Option<&'static str> {
 }
 
 /// The memory that this process may use, in bytes.
-pub(crate) fn machine_memory() -> u64 {
-    let mut system = sysinfo::System::new();
+pub(crate) fn machine_memory() -> Result<u64, Error> {
+    let mut system = sysinfo::System::new().doing(|| "cannot read the size of the memory".into())?;
     system.refresh_memory();
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
+    Ok(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory))
 }

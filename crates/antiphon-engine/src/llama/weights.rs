@@ -23,7 +23,7 @@ impl Weights {
         // Weights are rearranged as they load, so a mapping of the file would only hold a second copy.
         // But it lets a model that barely fits be paged, and a GPU may use it directly.
         let size = parts(path).iter().filter_map(|part| part.metadata().ok()).map(|it| it.len()).sum::<u64>();
-        let read_whole = size < machine_memory() / 2 && super::free_gpu_memory().is_none();
+        let read_whole = size < machine_memory()? / 2 && super::free_gpu_memory().is_none();
         Self::load_with(path, |params| {
             if read_whole {
                 params.load_mode = sys::LLAMA_LOAD_MODE_NONE;
