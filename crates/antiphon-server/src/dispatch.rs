@@ -58,7 +58,7 @@ pub(crate) async fn dispatch(exchange: Exchange) -> Result<Response, Refusal> {
         facts.upstream_id = relayed.as_ref().and_then(|response| relay::request_id(response.headers()));
         facts.error = Some(refusal.error.clone());
     });
-    relayed.map(|response| *response).ok_or(refusal)
+    relayed.map(|response| *response).ok_or(*refusal)
 }
 
 /// The prefixes of the prompt, if they can make a difference.

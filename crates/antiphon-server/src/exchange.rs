@@ -35,7 +35,7 @@ impl Exchange {
     /// Takes the request from the caller's rate limits.
     pub async fn admit(&self, choice: &Choice<'_>, input_tokens: u64) -> Result<(), Failure> {
         let admitted = self.log.admit(&self.caller, &choice.id, &choice.aliases, input_tokens).await;
-        admitted.map_err(|refusal| Failure { blame: Blame::Caller, refusal, relayed: None })
+        admitted.map_err(|refusal| Failure { blame: Blame::Caller, ..refusal.into() })
     }
 
     /// Runs work that takes time in proportion to the body, and no more.

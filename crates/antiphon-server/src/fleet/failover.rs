@@ -17,7 +17,7 @@ const TRIES_PER_MODEL: usize = 3;
 /// Why a target did not answer. Nothing has been sent to the caller.
 pub(crate) struct Failure {
     pub blame: Blame,
-    pub refusal: Refusal,
+    pub refusal: Box<Refusal>,
     /// The upstream's own response, if it speaks this API.
     pub relayed: Option<Box<Response>>,
 }
@@ -42,7 +42,7 @@ impl From<Refusal> for Failure {
             (false, true) => Blame::Replica,
             (false, false) => Blame::Request,
         };
-        Self { blame, refusal, relayed: None }
+        Self { blame, refusal: refusal.into(), relayed: None }
     }
 }
 

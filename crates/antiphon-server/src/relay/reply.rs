@@ -49,9 +49,11 @@ pub(super) async fn relay(
     };
     match error {
         None => Ok(response),
-        Some(refusal) => {
-            Err(Failure { blame: blame(refusal.status, account), refusal, relayed: Some(Box::new(response)) })
-        }
+        Some(refusal) => Err(Failure {
+            blame: blame(refusal.status, account),
+            refusal: refusal.into(),
+            relayed: Some(response.into()),
+        }),
     }
 }
 

@@ -98,7 +98,7 @@ fn a_database_from_a_newer_version_or_a_broken_one_is_refused_by_name() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("antiphon.db");
     rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 1000).unwrap();
-    assert_matches!(Database::open(folder.path()), Err(StoreError::TooNew));
+    assert_matches!(Database::open(folder.path()).err(), Some(StoreError::TooNew));
     fs::write(path, [b'x'; 4096]).unwrap();
     assert_eq!(Database::open(folder.path()).err().unwrap().to_string(), "SQLite: file is not a database");
 }
