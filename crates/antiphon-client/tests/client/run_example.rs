@@ -4,8 +4,9 @@ use antiphon_server::ScriptServer;
 
 /// What the example prints. `cargo test` builds the examples unless it is told which targets to build.
 pub async fn run_example(name: &str, arguments: &[&str], server: &ScriptServer) -> String {
-    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
-    let mut command = std::process::Command::new(path);
+    let test = std::env::current_exe().unwrap();
+    let examples = test.ancestors().map(|folder| folder.join("examples")).find(|folder| folder.is_dir());
+    let mut command = std::process::Command::new(examples.unwrap().join(name));
     command.args(arguments).env_clear().env("ANTHROPIC_BASE_URL", server.url());
     let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap();
     let output = output.expect("the examples are built");
