@@ -38,7 +38,7 @@ pub struct Config {
     #[arg(hide_env_values = true)]
     #[serde(deserialize_with = "entries")]
     pub openai: Vec<OpenAi>,
-    /// A server of this API, such as https://api.anthropic.com, to relay every other model to
+    /// A server of this API, such as `https://api.anthropic.com`, to relay every other model to
     #[arg(long, env = "ANTIPHON_ANTHROPIC", value_name = "URL", value_delimiter = ',', help_heading = BACKENDS)]
     #[arg(hide_env_values = true)]
     #[serde(deserialize_with = "entries")]
