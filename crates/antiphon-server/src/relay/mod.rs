@@ -96,8 +96,9 @@ impl Relay {
         self.name.clone()
     }
 
+    /// The ARN of an inference profile does not say which model it leads to.
     pub(crate) fn may_have(&self, id: &str) -> bool {
-        !self.is_cloud || id.contains("claude")
+        !self.is_cloud || id.contains("claude") || id.starts_with("arn:")
     }
 
     /// `id` is the upstream's name for the model.
