@@ -101,9 +101,10 @@ def take_screenshots(browser: Browser, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     browser.call("Page.reload")
     browser.wait_for("#causes")
-    for name, width, height in [("wide", 1040, 1140), ("phone", 390, 1700)]:
+    for name, width, height in [("wide", 1040, 1000), ("phone", 390, 1700)]:
         for theme in ("light", "dark"):
             browser.emulate(width, height, theme)
+            browser.run("scrollTo(0, 0)")
             browser.screenshot(folder / f"{name}-{theme}.png")
 
 
