@@ -49,7 +49,7 @@ pub(crate) async fn generate(server: Arc<Server>, log: Log, accepted: Accepted) 
     // Until the backend says otherwise, nothing counts as read.
     let usage = Usage { service_tier: Some(tier.into()), ..plan.usage(size, 0) };
     log.note(|facts| facts.presumed = Some(usage.clone()));
-    let starting = prompt.start(Job { workspace, marked, background });
+    let starting = prompt.start(Job { workspace, marked, cached: plan.read_tokens(), background });
     let steps = server.interrupt.run_until_cancelled(starting).await.ok_or_else(shutting_down)??;
     log.note(|facts| facts.generating = true);
 

@@ -100,6 +100,8 @@ pub struct Job {
     pub workspace: Arc<str>,
     /// The sizes of the prefixes that the request marked for caching, shortest first.
     pub marked: Vec<u64>,
+    /// The size of the prefix that the API's caching rules count as cached already.
+    pub cached: u64,
     /// Nobody is waiting for the reply, so other work goes first.
     pub background: bool,
 }

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-use crate::http::{Http, ask, outline, skip, split};
+use crate::http::{Http, ask, logged, outline, skip, split};
 
 const SONNET: &str = "claude-sonnet-5";
 
@@ -120,6 +120,20 @@ async fn zero_max_tokens_warms_the_cache_and_takes_no_answer() {
     let [uncached, written, _] = split(&warm["usage"]);
     assert!(written > 2000);
     assert_eq!(split(&answer(&http, json!({"system": system})).await["usage"]), [uncached, 0, written]);
+}
+
+#[tokio::test]
+async fn only_a_cached_prefix_is_logged_as_reused() {
+    let (_server, http) = serve(Script::new().says("One").says("Two")).await;
+    let system =
+        json!([{"type": "text", "text": "word ".repeat(2000), "cache_control": {"type": "ephemeral"}}]);
+    for is_cached in [false, true] {
+        let response = http.post(&ask(SONNET, json!({"system": system}))).await;
+        let id = response.id();
+        let [_, _, read] = split(&response.ok().await["usage"]);
+        assert_eq!(read > 0, is_cached);
+        assert!(logged(&id).contains(&format!("cached={read} reused={read} ")), "{}", logged(&id));
+    }
 }
 
 /// A 429, a 529, two streams that break in their second block, success, and then nothing.

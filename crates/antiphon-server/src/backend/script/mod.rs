@@ -162,8 +162,7 @@ impl Prompt for Cue {
         // Warming the cache asks for no answer.
         let reply = if self.limits.max_tokens == 0 { Some(Reply::new()) } else { self.stage.next_reply() };
         // A script has nothing to compute again, so it confirms whatever the ledger finds.
-        let reused = job.marked.last().copied().unwrap_or(0);
-        ready(reply.ok_or_else(unscripted).and_then(|reply| reply.play(&self.limits, reused)))
+        ready(reply.ok_or_else(unscripted).and_then(|reply| reply.play(&self.limits, job.cached)))
     }
 }
 
