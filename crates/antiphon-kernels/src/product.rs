@@ -4,7 +4,7 @@
 //! and then meets each token of a tile in turn, so the cost is even in the number of tokens.
 
 use crate::formats::{Format, GROUP, Group};
-use crate::isa::{Isa, MAX_LANES, ROUNDING, Task, prefetch};
+use crate::isa::{Isa, ROUNDING, Task, prefetch};
 
 /// The most tokens that share one decoding of the weights.
 pub(crate) const TILE: usize = 32;
@@ -32,7 +32,7 @@ pub(crate) struct Quantise<'a, P> {
 
 impl<P: FnMut(usize, Input)> Task for Quantise<'_, P> {
     #[inline(always)]
-    fn run<I: Isa>(mut self, _: I) {
+    fn run<I: Isa>(mut self, isa: I) {
         for (index, values) in self.values.as_chunks::<GROUP>().0.iter().enumerate() {
             // As integers, so that the loop vectorises and a NaN wins.
             let mut largest = 0;
@@ -47,16 +47,16 @@ impl<P: FnMut(usize, Input)> Task for Quantise<'_, P> {
             }
             let scale = f32::from_bits(largest) / 127.0;
             let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
-            let (mut bytes, mut sums) = ([0; GROUP], [0; 2]);
-            for (at, value) in values.iter().enumerate() {
-                bytes[at] = (value * inverse + ROUNDING).to_bits() as u8;
-                sums[at / 16] += i32::from(bytes[at].cast_signed());
+            let (mut bytes, mut sums) = ([0; GROUP], [isa.float(0.0); 2]);
+            for at in (0..GROUP).step_by(I::LANES) {
+                let scaled = isa.mul(isa.load(&values[at..]), isa.float(inverse));
+                let rounded = isa.add(scaled, isa.float(ROUNDING));
+                isa.store_low_bytes(isa.to_bits(rounded), &mut bytes[at..]);
+                sums[2 * at / GROUP] = isa.add(sums[2 * at / GROUP], isa.sub(rounded, isa.float(ROUNDING)));
             }
-            let half_sums = [scale * sums[0] as f32, scale * sums[1] as f32];
-            let mut input = Input { scale, sum: half_sums[0] + half_sums[1], half_sums, ..Input::default() };
-            for (code, bytes) in input.codes.iter_mut().zip(bytes.as_chunks().0) {
-                *code = i32::from_le_bytes(*bytes);
-            }
+            let half_sums = [scale * isa.sum(sums[0]), scale * isa.sum(sums[1])];
+            let input =
+                Input { codes: bytemuck::cast(bytes), scale, sum: half_sums[0] + half_sums[1], half_sums };
             (self.put)(index, input);
         }
     }
@@ -113,10 +113,8 @@ impl<P: FnMut(usize, usize, &[f32])> Multiply<'_, P> {
                     }
                 }
             }
-            for (token, &total) in totals.iter().enumerate() {
-                let mut results = [0.0; MAX_LANES];
-                isa.store(total, &mut results);
-                (self.put)(token, index * I::LANES, &results[..I::LANES]);
+            for (token, total) in totals.iter().enumerate() {
+                (self.put)(token, index * I::LANES, I::lanes(total));
             }
         }
     }

@@ -3,74 +3,103 @@
 use std::slice;
 
 use super::{Tensor, Thread, is_on, isa, shape, source, sys};
-use crate::attention::{Attend, Attention, Rows, SIZE_STEP};
+use crate::attention::{Attention, Layout, Partial, Plan, Rows, SIZE_STEP, combine};
 
-/// How many queries share one reading of the cache.
-const MAX_QUERIES: usize = 64;
-/// The state of the heads that a thread takes together should stay in its L2 cache.
-const STATE_BYTES: usize = 128 << 10;
+/// A [`Partial`] waits in the work buffer as its sums, followed by this many floats.
+const TRAILER: usize = 2;
 
-/// Returns false, on every thread, for a form that ggml has to do.
-///
-/// # Safety
-/// The operation is attention, and its tensors hold their data.
-pub(super) unsafe fn compute(op: &Tensor, thread: &Thread) -> bool {
-    // SAFETY: the caller's promise.
-    let Some(attention) = (unsafe { describe(op) }) else { return false };
-    let [size, query_heads, tokens, _] = shape(op);
-    let heads = query_heads / attention.group;
-    let tokens_each = (MAX_QUERIES / attention.group).clamp(1, tokens);
-    let tiles = tokens.div_ceil(tokens_each);
-    let queries = (tokens_each * attention.group).next_multiple_of(isa().lanes());
-    let head_bytes = queries * (attention.keys.size + size) * size_of::<f32>();
-    let heads_each = (STATE_BYTES / head_bytes).min(heads * tiles / thread.count).clamp(1, heads);
-    let sets = heads.div_ceil(heads_each);
-
-    for item in thread.share(tiles * sets) {
-        // Later tokens see more cells, and the longest work should start first.
-        let (tile, set) = (tiles - 1 - item / sets, item % sets);
-        // SAFETY: the result is contiguous, and each token and head belongs to one item.
-        let put = |token: usize, head: usize, result: &[f32]| unsafe {
-            let place = op.data.cast::<f32>().add((token * query_heads + head) * size);
-            place.copy_from_nonoverlapping(result.as_ptr(), size);
-        };
-        let tokens = tile * tokens_each..tokens.min((tile + 1) * tokens_each);
-        let heads = set * heads_each..heads.min((set + 1) * heads_each);
-        isa().run(Attend { attention: &attention, tokens, heads, put });
-    }
-    true
-}
-
-/// # Safety
-/// As for [`compute`].
-unsafe fn describe(op: &Tensor) -> Option<Attention<'_>> {
-    let (queries, keys, values, mask) = (source(op, 0)?, source(op, 1)?, source(op, 2)?, source(op, 3)?);
-    let [scale, position_bias, soft_cap] =
-        [0, 1, 2].map(|at| f32::from_bits(op.op_params[at].cast_unsigned()));
-    let [_, _, query_heads, streams] = shape(queries);
-    let group = query_heads / shape(keys)[2];
+pub(super) unsafe extern "C" fn takes(op: &Tensor) -> bool {
+    let [Some(queries), Some(keys), Some(values), Some(mask)] = [0, 1, 2, 3].map(|at| source(op, at)) else {
+        return false;
+    };
+    let [_, position_bias, soft_cap] = parameters(op);
     let is_cache =
         |tensor: &Tensor| tensor.type_ == sys::GGML_TYPE_F16 && shape(tensor)[0].is_multiple_of(SIZE_STEP);
-    let usual = queries.type_ == sys::GGML_TYPE_F32
+    is_on()
+        && queries.type_ == sys::GGML_TYPE_F32
         && is_cache(keys)
         && is_cache(values)
         && shape(keys)[1..] == shape(values)[1..]
         && shape(mask)[0] == shape(keys)[1]
-        && (streams, shape(mask)[2]) == (1, 1)
-        && (position_bias, soft_cap) == (0.0, 0.0);
-    // SAFETY: the types were checked; ggml itself requires a mask of f16 and sinks of f32.
-    (is_on() && usual).then(|| unsafe {
-        let sinks = source(op, 4).map(|sinks| rows(sinks).data);
-        Attention {
-            queries: rows(queries),
-            keys: rows(keys),
-            values: rows(values),
-            mask: rows(mask),
-            sinks,
-            scale,
-            group,
+        && (shape(queries)[3], shape(mask)[2]) == (1, 1)
+        && (position_bias, soft_cap) == (0.0, 0.0)
+}
+
+/// In bytes. Fewer threads never need more.
+pub(super) fn work_size(op: &Tensor, threads: usize) -> usize {
+    let [size, query_heads, tokens, _] = shape(op);
+    let parts = plan(op, threads).parts();
+    if parts == 1 { 0 } else { tokens * query_heads * parts * (size + TRAILER) * size_of::<f32>() }
+}
+
+/// # Safety
+/// [`takes`] accepted the operation, its tensors hold their data, and `work` has [`work_size`] bytes.
+pub(super) unsafe fn compute(op: &Tensor, thread: &Thread, work: *mut f32) {
+    let (plan, [size, query_heads, tokens, _]) = (plan(op, thread.count), shape(op));
+    let (parts, record) = (plan.parts(), size + TRAILER);
+    // SAFETY: `takes` checked the types; ggml itself requires a mask of f16 and sinks of f32.
+    let (attention, sinks) = unsafe {
+        let attention = Attention {
+            queries: rows(input(op, 0)),
+            keys: rows(input(op, 1)),
+            values: rows(input(op, 2)),
+            mask: rows(input(op, 3)),
+            scale: parameters(op)[0],
+            group: query_heads / shape(input(op, 1))[2],
+        };
+        (attention, source(op, 4).map(|sinks| rows::<f32>(sinks).data))
+    };
+    let sink = |query: usize| sinks.map(|sinks| sinks[query % query_heads]);
+    // SAFETY: the result is contiguous, and below, each query's is asked for once.
+    let result =
+        |query: usize| unsafe { slice::from_raw_parts_mut(op.data.cast::<f32>().add(query * size), size) };
+
+    for item in thread.share(plan.items()) {
+        let item = plan.item(item);
+        let part = item.part;
+        isa().run(attention.attend(item, |token, head, partial: Partial| {
+            let query = token * query_heads + head;
+            if parts == 1 {
+                return combine([partial].into_iter(), sink(query), result(query));
+            }
+            // SAFETY: each query and part belongs to one item, and has its own record.
+            let record =
+                unsafe { slice::from_raw_parts_mut(work.add((query * parts + part) * record), record) };
+            record[..size].copy_from_slice(partial.sums);
+            record[size..].copy_from_slice(&[partial.highest, partial.weight]);
+        }));
+    }
+    if parts > 1 {
+        thread.wait();
+        for query in thread.even_share(tokens * query_heads) {
+            // SAFETY: all threads have written their records.
+            let records = unsafe { slice::from_raw_parts(work.add(query * parts * record), parts * record) };
+            let partials = records.chunks_exact(record).map(|record| Partial {
+                sums: &record[..size],
+                highest: record[size],
+                weight: record[size + 1],
+            });
+            combine(partials, sink(query), result(query));
         }
-    })
+    }
+}
+
+fn plan(op: &Tensor, threads: usize) -> Plan {
+    let ([value_size, query_heads, tokens, _], [key_size, cells, heads, _]) =
+        (shape(op), shape(input(op, 1)));
+    Plan::new(
+        Layout { tokens, cells, heads, group: query_heads / heads, sizes: key_size + value_size },
+        threads,
+    )
+}
+
+/// The scale, the largest position bias and the soft cap.
+fn parameters(op: &Tensor) -> [f32; 3] {
+    [0, 1, 2].map(|at| f32::from_bits(op.op_params[at].cast_unsigned()))
+}
+
+fn input(op: &Tensor, index: usize) -> &Tensor {
+    source(op, index).expect("`takes` found it")
 }
 
 /// # Safety

@@ -7,6 +7,7 @@ mod attention;
 mod product;
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -21,10 +22,11 @@ static ON: AtomicBool = AtomicBool::new(false);
 #[repr(C)]
 struct Callbacks {
     takes_product: unsafe extern "C" fn(&Tensor) -> bool,
+    takes_attention: unsafe extern "C" fn(&Tensor) -> bool,
     packed_size: unsafe extern "C" fn(&Tensor) -> usize,
     pack: unsafe extern "C" fn(&Tensor, *const u8),
-    work_size: unsafe extern "C" fn(&Tensor) -> usize,
-    compute: unsafe extern "C" fn(&Tensor, c_int, c_int, *mut c_void, *mut c_void) -> bool,
+    work_size: unsafe extern "C" fn(&Tensor, c_int) -> usize,
+    compute: unsafe extern "C" fn(&Tensor, c_int, c_int, *mut c_void, *mut c_void),
 }
 
 unsafe extern "C" {
@@ -36,12 +38,12 @@ unsafe extern "C" {
 
 pub(crate) fn switch(on: bool) -> Option<&'static str> {
     let isa = ISA.get_or_init(|| {
-        let (takes_product, packed_size) = (product::takes, product::packed_size);
         let callbacks = Callbacks {
-            takes_product,
-            packed_size,
+            takes_product: product::takes,
+            takes_attention: attention::takes,
+            packed_size: product::packed_size,
             pack: product::pack,
-            work_size: product::work_size,
+            work_size,
             compute,
         };
         // SAFETY: the struct matches the shim's, and this runs once.
@@ -67,39 +69,47 @@ struct Thread {
 }
 
 impl Thread {
+    /// Waits for the other threads, which must all call it too.
+    fn wait(&self) {
+        // SAFETY: the pool is the one running this operation.
+        unsafe { ggml_barrier(self.pool) }
+    }
+
+    /// This thread's share of `0..items`, for items that cost the same.
+    fn even_share(&self, items: usize) -> Range<usize> {
+        items * self.index / self.count..items * (self.index + 1) / self.count
+    }
+
     /// Waits for the other threads, then yields this one's share of `0..items` as it gets to them.
     /// Every thread must call it, once.
     fn share(&self, items: usize) -> impl Iterator<Item = usize> {
-        // SAFETY: the pool is the one running this operation, and its counter is free for each operation's use.
-        unsafe {
-            if self.index == 0 {
-                ggml_threadpool_chunk_set(self.pool, self.count as c_int);
-            }
-            ggml_barrier(self.pool);
+        if self.index == 0 {
+            // SAFETY: the pool is the one running this operation, and its counter is free for each operation's use.
+            unsafe { ggml_threadpool_chunk_set(self.pool, self.count as c_int) };
         }
+        self.wait();
         // SAFETY: as above.
         let later = std::iter::repeat_with(|| unsafe { ggml_threadpool_chunk_add(self.pool, 1) } as usize);
         std::iter::once(self.index).chain(later).take_while(move |&item| item < items)
     }
 }
 
-/// Returns false to leave the operation to ggml.
-unsafe extern "C" fn compute(
-    op: &Tensor,
-    index: c_int,
-    count: c_int,
-    work: *mut c_void,
-    pool: *mut c_void,
-) -> bool {
-    let thread = Thread { index: index as usize, count: count as usize, pool };
-    // SAFETY: the shim passes on only attention, and products that `product::takes` accepted.
-    unsafe {
-        if op.op == sys::GGML_OP_FLASH_ATTN_EXT {
-            return attention::compute(op, &thread);
-        }
-        product::compute(op, &thread, work.cast());
+extern "C" fn work_size(op: &Tensor, threads: c_int) -> usize {
+    match op.op {
+        sys::GGML_OP_FLASH_ATTN_EXT => attention::work_size(op, threads as usize),
+        _ => product::work_size(op),
     }
-    true
+}
+
+unsafe extern "C" fn compute(op: &Tensor, index: c_int, count: c_int, work: *mut c_void, pool: *mut c_void) {
+    let thread = Thread { index: index as usize, count: count as usize, pool };
+    // SAFETY: the shim passes on only what we said that we take, with a buffer of `work_size` bytes.
+    unsafe {
+        match op.op {
+            sys::GGML_OP_FLASH_ATTN_EXT => attention::compute(op, &thread, work.cast()),
+            _ => product::compute(op, &thread, work.cast()),
+        }
+    }
 }
 
 /// A tensor's lengths, innermost first.

@@ -45,7 +45,7 @@ pub(super) unsafe extern "C" fn pack(weights: &Tensor, rows: *const u8) {
     format.pack(rows, columns, isa().lanes(), panels);
 }
 
-pub(super) unsafe extern "C" fn work_size(op: &Tensor) -> usize {
+pub(super) fn work_size(op: &Tensor) -> usize {
     source(op, 1).map_or(0, |inputs| shape(inputs).iter().product::<usize>() / GROUP * size_of::<Input>())
 }
 
@@ -58,7 +58,7 @@ pub(super) unsafe fn compute(op: &Tensor, thread: &Thread, work: *mut Input) {
     let (tokens, groups) = (first * second * third, columns / GROUP);
     let tile_of = |token: usize| token / TILE * TILE..tokens.min((token / TILE + 1) * TILE);
 
-    for token in tokens * thread.index / thread.count..tokens * (thread.index + 1) / thread.count {
+    for token in thread.even_share(tokens) {
         let place = [0, token % first, token / first % second, token / first / second];
         let offset: usize = place.iter().zip(inputs.nb).map(|(index, stride)| index * stride).sum();
         let tile = tile_of(token);
@@ -87,15 +87,21 @@ pub(super) unsafe fn compute(op: &Tensor, thread: &Thread, work: *mut Input) {
                 // SAFETY: the result is contiguous, and these rows belong to this chunk alone.
                 unsafe {
                     let place = op.data.cast::<f32>().add((tile.start + token) * rows + row);
-                    match results.get(..rows - row) {
-                        Some(last_rows) => {
-                            place.copy_from_nonoverlapping(last_rows.as_ptr(), last_rows.len())
-                        }
-                        None => place.copy_from_nonoverlapping(results.as_ptr(), results.len()),
+                    // A whole panel is one vector store, where a copy of any length would be a call.
+                    if row + results.len() <= rows {
+                        place.copy_from_nonoverlapping(results.as_ptr(), results.len());
+                    } else {
+                        copy_last_rows(results, slice::from_raw_parts_mut(place, rows - row));
                     }
                 }
             };
             isa.run(Multiply { format, columns, panels, tile: inputs, put });
         }
     }
+}
+
+#[cold]
+#[inline(never)]
+fn copy_last_rows(results: &[f32], rows: &mut [f32]) {
+    rows.copy_from_slice(&results[..rows.len()]);
 }

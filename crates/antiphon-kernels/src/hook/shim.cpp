@@ -14,10 +14,11 @@
 // Mirrors `Callbacks` in mod.rs.
 struct antiphon_callbacks {
     bool (*takes_product)(const ggml_tensor * op);
+    bool (*takes_attention)(const ggml_tensor * op);
     size_t (*packed_size)(const ggml_tensor * weights);
     void (*pack)(ggml_tensor * weights, const void * rows);
-    size_t (*work_size)(const ggml_tensor * op);
-    bool (*compute)(ggml_tensor * op, int thread, int threads, void * work, ggml_threadpool * pool);
+    size_t (*work_size)(const ggml_tensor * op, int threads);
+    void (*compute)(ggml_tensor * op, int thread, int threads, void * work, ggml_threadpool * pool);
 };
 
 namespace {
@@ -39,19 +40,18 @@ struct kernels : ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
     }
 
     ggml::cpu::tensor_traits * get_tensor_traits(const ggml_tensor * op) override {
-        return is_packed_product(op) || op->op == GGML_OP_FLASH_ATTN_EXT ? this : nullptr;
+        const bool is_attention = op->op == GGML_OP_FLASH_ATTN_EXT && rust.takes_attention(op);
+        return is_attention || is_packed_product(op) ? this : nullptr;
     }
 
-    // Attention may still fall to ggml, which then needs its own work buffer.
-    bool work_size(int, const ggml_tensor * op, size_t & size) override {
-        if (is_packed_product(op)) {
-            size = rust.work_size(op);
-        }
-        return is_packed_product(op);
+    bool work_size(int threads, const ggml_tensor * op, size_t & size) override {
+        size = rust.work_size(op, threads);
+        return true;
     }
 
     bool compute_forward(ggml_compute_params * params, ggml_tensor * op) override {
-        return rust.compute(op, params->ith, params->nth, params->wdata, params->threadpool);
+        rust.compute(op, params->ith, params->nth, params->wdata, params->threadpool);
+        return true;
     }
 };
 

@@ -56,6 +56,11 @@ impl Isa for Avx2 {
     intrinsics! {
         fn int(value: u32) -> __m256i = _mm256_set1_epi32(value.cast_signed());
         fn load_words(bytes: &[u8]) -> __m256i = _mm256_loadu_si256(bytes[..32].as_ptr().cast());
+        fn store_low_bytes(a: __m256i, bytes: &mut [u8]) = {
+            let fours = _mm256_shuffle_epi8(a, _mm256_set1_epi32(0x0c08_0400));
+            let eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256::<1>(fours));
+            _mm_storeu_si64(bytes[..8].as_mut_ptr(), eight)
+        };
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
         fn shift_left(a: __m256i, bits: u32) -> __m256i = _mm256_sllv_epi32(a, _mm256_set1_epi32(bits.cast_signed()));
@@ -71,6 +76,11 @@ impl Isa for Avx2 {
         fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn sum(a: __m256) -> f32 = {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        };
         fn to_bits(a: __m256) -> __m256i = _mm256_castps_si256(a);
         fn with_bits(a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
     }

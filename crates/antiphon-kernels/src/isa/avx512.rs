@@ -46,6 +46,7 @@ impl Isa for Avx512 {
     intrinsics! {
         fn int(value: u32) -> __m512i = _mm512_set1_epi32(value.cast_signed());
         fn load_words(bytes: &[u8]) -> __m512i = _mm512_loadu_si512(bytes[..64].as_ptr().cast());
+        fn store_low_bytes(a: __m512i, bytes: &mut [u8]) = _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn shift_left(a: __m512i, bits: u32) -> __m512i = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits.cast_signed()));
@@ -61,6 +62,7 @@ impl Isa for Avx512 {
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn to_bits(a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn with_bits(a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
     }

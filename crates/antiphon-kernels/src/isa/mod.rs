@@ -7,8 +7,11 @@
 mod avx2;
 mod avx512;
 
+use std::slice;
+
 pub(crate) use avx2::Avx2;
 pub(crate) use avx512::Avx512;
+use bytemuck::Pod;
 
 /// Work that can be compiled for any instruction set.
 pub(crate) trait Task {
@@ -21,12 +24,13 @@ pub(crate) trait Isa: Copy {
     /// Whether [`dot`](Self::dot) on 8-bit codes needs each pair of values to add up to 128 at most.
     const LIMITS_PAIRS: bool = false;
     type Int: Copy;
-    type Float: Copy;
+    type Float: Pod;
 
     fn run(self, task: impl Task);
 
     fn int(self, value: u32) -> Self::Int;
     fn load_words(self, bytes: &[u8]) -> Self::Int;
+    fn store_low_bytes(self, a: Self::Int, bytes: &mut [u8]);
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, a: Self::Int, bits: u32) -> Self::Int;
@@ -48,8 +52,20 @@ pub(crate) trait Isa: Copy {
     fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+    /// The sum of all lanes.
+    fn sum(self, a: Self::Float) -> f32;
     fn to_bits(self, a: Self::Float) -> Self::Int;
     fn with_bits(self, a: Self::Int) -> Self::Float;
+
+    #[inline(always)]
+    fn lanes(a: &Self::Float) -> &[f32] {
+        bytemuck::cast_slice(slice::from_ref(a))
+    }
+
+    #[inline(always)]
+    fn lanes_mut(a: &mut Self::Float) -> &mut [f32] {
+        bytemuck::cast_slice_mut(slice::from_mut(a))
+    }
 
     /// `(a >> shift) & mask`
     #[inline(always)]

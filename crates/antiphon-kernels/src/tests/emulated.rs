@@ -39,6 +39,14 @@ impl Isa for Emulated {
         values[..16].copy_from_slice(&a);
     }
 
+    fn store_low_bytes(self, a: Int, bytes: &mut [u8]) {
+        bytes[..16].copy_from_slice(&a.map(|lane| lane as u8));
+    }
+
+    fn sum(self, a: Float) -> f32 {
+        a.iter().sum()
+    }
+
     fn dot<const N: usize>(self, codes: &[Int; N], values: &[i32; N], _: u32) -> Int {
         from_fn(|i| {
             codes.iter().zip(values).map(|(code, &value)| dot(code[i], value)).sum::<i32>().cast_unsigned()
