@@ -5,6 +5,7 @@
 //! to each other in memory. A cell that many queries see is best served by [`wide`], and one that few
 //! see by [`narrow`].
 
+mod block;
 mod narrow;
 mod plan;
 mod softmax;

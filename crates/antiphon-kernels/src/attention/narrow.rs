@@ -94,20 +94,9 @@ impl<I: Isa> Token<I> {
             for head in heads.clone() {
                 let keys = Run::new(&attention.keys, seen, head);
                 for (lane, query) in queries.by_ref().take(attention.group) {
-                    let mut dots = [isa.float(0.0); UNROLL];
-                    for (step, query) in query.chunks_exact(SIZE_STEP / I::LANES).enumerate().take(keys.steps)
-                    {
-                        keys.fetch_ahead(step);
-                        for (part, &query) in query.iter().enumerate() {
-                            for cell in 0..UNROLL {
-                                dots[cell] = isa.mul_add(query, keys.load(isa, cell, step, part), dots[cell]);
-                            }
-                        }
-                    }
                     let scores = &mut scores[lane / I::LANES].as_chunks_mut::<UNROLL>().0[at];
-                    for cell in 0..UNROLL {
-                        I::lanes_mut(&mut scores[cell])[lane % I::LANES] =
-                            isa.sum(dots[cell]) + seen[cell].bias;
+                    for ((scores, dot), seen) in scores.iter_mut().zip(keys.dots(isa, query)).zip(seen) {
+                        I::lanes_mut(scores)[lane % I::LANES] = isa.sum(dot) + seen.bias;
                     }
                 }
             }
@@ -145,16 +134,7 @@ impl<I: Isa> Token<I> {
                     for weight in &mut weights {
                         *weight = isa.float(I::lanes(weight)[lane % I::LANES]);
                     }
-                    for (step, sums) in
-                        sums.chunks_exact_mut(SIZE_STEP / I::LANES).enumerate().take(values.steps)
-                    {
-                        values.fetch_ahead(step);
-                        for (part, sum) in sums.iter_mut().enumerate() {
-                            for cell in 0..UNROLL {
-                                *sum = isa.mul_add(weights[cell], values.load(isa, cell, step, part), *sum);
-                            }
-                        }
-                    }
+                    values.add_weighted(isa, &weights, sums);
                 }
             }
         }
@@ -164,6 +144,7 @@ impl<I: Isa> Token<I> {
 /// One head's keys or values in a few cells.
 struct Run<'a> {
     rows: [&'a [[Half; SIZE_STEP]]; UNROLL],
+    /// The length of every row. Loops that stop there need no bounds checks.
     steps: usize,
     ahead: usize,
 }
@@ -176,6 +157,33 @@ impl<'a> Run<'a> {
             *row = all.row(seen.cell, head).as_chunks().0;
         }
         Self { rows, steps: all.size / SIZE_STEP, ahead: UNROLL * all.position_stride }
+    }
+
+    /// For each cell, a vector whose lanes add up to its product with `query`.
+    #[inline(always)]
+    fn dots<I: Isa>(&self, isa: I, query: &[I::Float]) -> [I::Float; UNROLL] {
+        let mut dots = [isa.float(0.0); UNROLL];
+        for (step, query) in query.chunks_exact(SIZE_STEP / I::LANES).enumerate().take(self.steps) {
+            self.fetch_ahead(step);
+            for (part, &query) in query.iter().enumerate() {
+                for (cell, dot) in dots.iter_mut().enumerate() {
+                    *dot = isa.mul_add(query, self.load(isa, cell, step, part), *dot);
+                }
+            }
+        }
+        dots
+    }
+
+    #[inline(always)]
+    fn add_weighted<I: Isa>(&self, isa: I, weights: &[I::Float; UNROLL], sums: &mut [I::Float]) {
+        for (step, sums) in sums.chunks_exact_mut(SIZE_STEP / I::LANES).enumerate().take(self.steps) {
+            self.fetch_ahead(step);
+            for (part, sum) in sums.iter_mut().enumerate() {
+                for (cell, &weight) in weights.iter().enumerate() {
+                    *sum = isa.mul_add(weight, self.load(isa, cell, step, part), *sum);
+                }
+            }
+        }
     }
 
     /// Guesses that the next cells come next, as they mostly do.

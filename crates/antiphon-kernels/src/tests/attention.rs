@@ -44,7 +44,8 @@ impl Case {
         let queries = floats(tokens * heads * group * key_size, sharpness);
         let keys = halves(floats(cells * heads * key_size, 4.0));
         let values = halves(floats(cells * heads * value_size, LARGEST_VALUE));
-        let sinks = Some(floats(heads * group, 5.0)).filter(|_| rng.bool());
+        let (sinks, has_sinks) = (floats(heads * group, 5.0), rng.bool());
+        let sinks = has_sinks.then_some(sinks);
         let threads = rng.usize(1..8);
         let mut case = Self {
             tokens,
