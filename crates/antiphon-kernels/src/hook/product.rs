@@ -4,7 +4,8 @@ use std::slice;
 
 use super::{Tensor, Thread, is_on, isa, shape, source, sys};
 use crate::formats::{Format, GROUP};
-use crate::product::{Input, Multiply, Quantise, TILE};
+use crate::input::{Input, Quantise};
+use crate::product::{Multiply, TILE};
 
 /// A thread takes about this many bytes of weights at a time: they stay in its L2 cache while every
 /// tile of tokens passes over them.

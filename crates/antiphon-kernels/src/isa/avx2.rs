@@ -19,7 +19,7 @@ impl Avx2 {
         fn pair_sums(codes: __m256i, values: i32) -> __m256i = _mm256_maddubs_epi16(codes, _mm256_set1_epi32(values));
         fn add_16(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
         fn add_32(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
-        fn widen(sums: __m256i) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+        fn widen(sums: __m256i, factors: __m256i) -> __m256i = _mm256_madd_epi16(sums, factors);
     }
 }
 
@@ -39,8 +39,15 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
-    fn dot<const N: usize>(self, codes: &[__m256i; N], values: &[i32; N], bits: u32) -> __m256i {
+    fn dot<const N: usize>(
+        self,
+        codes: &[__m256i; N],
+        values: &[i32; N],
+        factors: [i16; 2],
+        bits: u32,
+    ) -> __m256i {
         let zero = self.int(0);
+        let factors = self.int(bytemuck::cast(if bits == 8 { factors } else { [1; 2] }));
         let steps_that_fit = (i16::MAX as usize / (2 * 127 * ((1 << bits) - 1))).clamp(1, N);
         let mut total = zero;
         for first in 0..N / steps_that_fit {
@@ -48,7 +55,7 @@ impl Isa for Avx2 {
             for step in first * steps_that_fit..(first + 1) * steps_that_fit {
                 sums = self.add_16(sums, self.pair_sums(codes[step], values[step]));
             }
-            total = self.add_32(total, self.widen(sums));
+            total = self.add_32(total, self.widen(sums, factors));
         }
         total
     }

@@ -34,7 +34,7 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<const N: usize>(self, codes: &[__m512i; N], values: &[i32; N], _: u32) -> __m512i {
+    fn dot<const N: usize>(self, codes: &[__m512i; N], values: &[i32; N], _: [i16; 2], _: u32) -> __m512i {
         // Two chains, since each instruction waits for the one before it.
         let mut sums = [self.int(0); 2];
         for (step, (&code, &value)) in codes.iter().zip(values).enumerate() {

@@ -36,8 +36,15 @@ pub(crate) trait Isa: Copy {
     fn shift_left(self, a: Self::Int, bits: u32) -> Self::Int;
     fn shift_right(self, a: Self::Int, bits: u32) -> Self::Int;
     /// For each lane, the sum of its unsigned bytes in all of `codes` times `values`, four to a vector.
-    /// Codes have at most `bits` bits, `N` is 4 or 8, and no value is -128.
-    fn dot<const N: usize>(self, codes: &[Self::Int; N], values: &[i32; N], bits: u32) -> Self::Int;
+    /// Codes have at most `bits` bits, `N` is 4 or 8, and no value is -128. Where pairs are limited,
+    /// the first and second pair of each four are multiplied by `factors`. Elsewhere those must be 1.
+    fn dot<const N: usize>(
+        self,
+        codes: &[Self::Int; N],
+        values: &[i32; N],
+        factors: [i16; 2],
+        bits: u32,
+    ) -> Self::Int;
     fn to_float(self, a: Self::Int) -> Self::Float;
 
     fn float(self, value: f32) -> Self::Float;

@@ -47,7 +47,7 @@ impl Isa for Emulated {
         a.iter().sum()
     }
 
-    fn dot<const N: usize>(self, codes: &[Int; N], values: &[i32; N], _: u32) -> Int {
+    fn dot<const N: usize>(self, codes: &[Int; N], values: &[i32; N], _: [i16; 2], _: u32) -> Int {
         from_fn(|i| {
             codes.iter().zip(values).map(|(code, &value)| dot(code[i], value)).sum::<i32>().cast_unsigned()
         })

@@ -3,7 +3,8 @@ use llama_cpp_sys_2 as sys;
 
 use super::{Machine, between};
 use crate::formats::{Format, GROUP};
-use crate::product::{Input, Multiply, Quantise, TILE};
+use crate::input::{Input, Quantise};
+use crate::product::{Multiply, TILE};
 
 const FORMATS: [(Format, sys::ggml_type); 4] = [
     (Format::Q4_0, sys::GGML_TYPE_Q4_0),
@@ -49,10 +50,16 @@ fn exact_inputs(rng: &mut fastrand::Rng, count: usize, limits_pairs: bool) -> Ve
         let (scale, all) = ([0.0, 1e-20, 1.0, 0.03, 1e15][rng.usize(..5)], [127, -127].get(rng.usize(..4)));
         let mut group: [i8; GROUP] = std::array::from_fn(|_| all.copied().unwrap_or(rng.i8(-127..=127)));
         group[rng.usize(..GROUP)] = all.copied().unwrap_or(-127);
-        for [first, second] in group.as_chunks_mut().0.iter_mut().filter(|_| limits_pairs) {
-            *second = first.saturating_add(*second).max(-127) - *first;
+        let mut scales = [scale; 2];
+        if limits_pairs {
+            // First pairs and second pairs each have a scale, which their sums must not widen.
+            scales[rng.usize(..2)] /= f32::from(1_u8 << rng.u8(..=6));
+            (group[0], group[2]) = (127, -127);
+            for [first, second] in group.as_chunks_mut().0 {
+                *second = first.saturating_add(*second).clamp(-126, 126) - *first;
+            }
         }
-        values.extend(group.map(|code| f32::from(code) * scale));
+        values.extend(group.iter().enumerate().map(|(at, &code)| f32::from(code) * scales[at / 2 % 2]));
     }
     values
 }
@@ -140,14 +147,35 @@ fn largest_result(format: Format, blocks: &[u8], input: &[f32]) -> f64 {
     blocks.chunks(format.bytes()).zip(input.chunks(format.values())).map(block).sum()
 }
 
+/// `q8_0` weights whose row `n` picks out value `n`.
+fn identity() -> Vec<u8> {
+    let row =
+        |row| f16::ONE.to_le_bytes().into_iter().chain((0..GROUP).map(move |column| u8::from(row == column)));
+    (0..GROUP).flat_map(row).collect()
+}
+
+/// A model's activations have outliers.
+#[test]
+fn inputs_with_outliers_lose_no_more_than_with_ggmls_rounding() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    for machine in Machine::all() {
+        let (mut ours, mut ggmls) = (0.0, 0.0);
+        for _ in 0..300 {
+            let inputs = [(); GROUP].map(|()| between(&mut rng, 1.0) / (0.02 + rng.f32()));
+            let step = inputs.iter().fold(0.0, |largest, input| input.abs().max(largest)) / 127.0;
+            let results = multiply(machine, Format::Q8_0, &identity(), &inputs, GROUP).concat();
+            for (input, result) in inputs.into_iter().zip(results) {
+                ours += (input - result).powi(2);
+                ggmls += (input - (input / step).round() * step).powi(2);
+            }
+        }
+        assert!(ours <= 1.01 * ggmls, "{ours} against {ggmls} on {}", machine.name());
+    }
+}
+
 #[test]
 fn inputs_are_rounded_to_the_nearest_of_255_steps_and_a_nan_spreads() {
-    // Row `n` picks out value `n`.
-    let identity: Vec<u8> = (0..GROUP)
-        .flat_map(|row| {
-            f16::ONE.to_le_bytes().into_iter().chain((0..GROUP).map(move |column| u8::from(row == column)))
-        })
-        .collect();
+    let identity = identity();
     let mut rng = fastrand::Rng::with_seed(2);
     for machine in Machine::all() {
         for limit in [1e-44, 1e-30, 1.0, 1e30] {
