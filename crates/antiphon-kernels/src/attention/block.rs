@@ -172,7 +172,8 @@ fn widen<I: Isa>(isa: I, rows: &Rows<Half>, cells: &[usize], head: usize, block:
         for (slab, halves) in block.iter_mut().zip(rows.row(cell, head).as_chunks::<SIZE_STEP>().0) {
             for (wide, halves) in slab.0[at].chunks_exact_mut(I::LANES).zip(halves.chunks_exact(I::LANES)) {
                 let values = isa.load_halves(halves.as_flattened());
-                isa.store(isa.min(isa.max(values, isa.float(-LARGEST)), isa.float(LARGEST)), wide);
+                let finite = isa.min(isa.max(values, isa.float(-LARGEST)), isa.float(LARGEST));
+                wide.copy_from_slice(I::lanes(&finite));
             }
         }
     }

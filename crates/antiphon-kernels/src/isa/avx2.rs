@@ -76,7 +76,6 @@ impl Isa for Avx2 {
         fn float(value: f32) -> __m256 = _mm256_set1_ps(value);
         fn load(values: &[f32]) -> __m256 = _mm256_loadu_ps(values[..8].as_ptr());
         fn load_halves(bytes: &[u8]) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
-        fn store(a: __m256, values: &mut [f32]) = _mm256_storeu_ps(values[..8].as_mut_ptr(), a);
         fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
         fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);

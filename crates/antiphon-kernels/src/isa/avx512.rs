@@ -55,7 +55,6 @@ impl Isa for Avx512 {
         fn float(value: f32) -> __m512 = _mm512_set1_ps(value);
         fn load(values: &[f32]) -> __m512 = _mm512_loadu_ps(values[..16].as_ptr());
         fn load_halves(bytes: &[u8]) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(bytes[..32].as_ptr().cast()));
-        fn store(a: __m512, values: &mut [f32]) = _mm512_storeu_ps(values[..16].as_mut_ptr(), a);
         fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
         fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);

@@ -50,7 +50,6 @@ pub(crate) trait Isa: Copy {
     fn float(self, value: f32) -> Self::Float;
     fn load(self, values: &[f32]) -> Self::Float;
     fn load_halves(self, bytes: &[u8]) -> Self::Float;
-    fn store(self, a: Self::Float, values: &mut [f32]);
     fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn sub(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;

@@ -35,10 +35,6 @@ impl Isa for Emulated {
         task.run(self);
     }
 
-    fn store(self, a: Float, values: &mut [f32]) {
-        values[..16].copy_from_slice(&a);
-    }
-
     fn store_low_bytes(self, a: Int, bytes: &mut [u8]) {
         bytes[..16].copy_from_slice(&a.map(|lane| lane as u8));
     }
